@@ -1,0 +1,53 @@
+# pgsluice settings. Only `databases` is required; every other value shown is the default.
+# Durations carry units (250ms, 15s, 1h). ${NAME} and ${NAME:-default} read the environment; $${ is a literal ${.
+# Try a file with: pgsluice check --config pgsluice.yaml
+
+listen: 127.0.0.1:6432            # or a list; a path is a folder for a Unix socket
+threads: auto                     # an upper bound: threads are used only when they are needed
+max_clients: auto                 # what the open-file limit allows
+
+databases:                        # by the name that clients ask for
+  app: {host: 127.0.0.1, port: 5432}
+  # reports:
+  #   url: postgres://reports:${REPORTS_PASSWORD}@db.internal/app   # its user may log in to this entry
+  #   pool: {size: 4}                          # any key of pool, admission, breaker or notify
+  #   admission: {transactions: {rate: 20}}    # a bucket of its own, as well as the overall one
+  # "*": {host: 127.0.0.1}                     # any other name
+
+users:
+  app: {password: "${APP_PASSWORD}"}           # or a SCRAM verifier from pg_authid
+  # batch:
+  #   password_file: /run/secrets/batch
+  #   admission: {transactions: {rate: 100, burst: 10}}
+
+pool:                             # one pool for each database and user
+  mode: transaction               # or session, statement
+  size: 20                        # hard cap on connections that carry clients' statements
+  min: 0
+  max_lifetime: 1h                # each backend draws its own, from the last fifth of this
+  idle_timeout: 10m
+
+admission:                        # token buckets; rates are per second, or `unlimited`
+  transactions: {rate: unlimited, burst: auto}      # an automatic burst is a tenth of the rate
+  logins: {rate: 2000, burst: 200, jitter: 250ms}   # jitter applies only once the bucket is empty
+  connects: {rate: 50, burst: 5}                    # new backend connections, for each server
+  queue: {max_wait: 15s, max_length: 20000}         # for each bucket and each pool
+  backoff: {base: 50ms, cap: 1s}                    # for connects and the breaker's probes
+  retry_budget: 0.1                                 # retries ÷ first tries, and always two a second
+
+breaker:                          # one for each server
+  enabled: true
+  trip_after: 5s                  # how long the database must be down or slowed before clients are refused
+  slow_call: auto                 # or a duration: the database is slowed while most statements take longer
+
+notify:
+  jitter: 0s                      # delays each listener's notifications by up to this, at random
+
+shutdown_grace: 25s
+
+http:
+  listen: off                     # such as 127.0.0.1:9127, for /metrics, /healthz and /readyz
+
+log:
+  format: text                    # or json
+  level: info                     # error, warn, info or debug

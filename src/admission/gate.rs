@@ -1,0 +1,111 @@
+//! A token bucket with an ordered, bounded queue in front of it.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::{Bucket, Rate, Refusal};
+
+pub struct Gate {
+    /// The setting that it enforces.
+    rule: &'static str,
+    bucket: Bucket,
+    /// Fair, so it is the queue. Only its holder asks the bucket: governor's own wait is an unordered retry loop.
+    head: Mutex<()>,
+    waiting: AtomicUsize,
+    max_waiting: usize,
+    passed: Counter,
+    queued: Gauge,
+    waited: Histogram,
+}
+
+struct Waiting<'a>(&'a Gate, Instant);
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.waiting.fetch_sub(1, Relaxed);
+        self.0.queued.decrement(1);
+        self.0.waited.record(self.1.elapsed());
+    }
+}
+
+impl Gate {
+    /// `scope` is the database, user or server that the bucket is for, if it is not for all.
+    pub fn new(rule: &'static str, scope: &str, rate: Rate, max_waiting: usize) -> Self {
+        let labels = [("bucket", rule.to_string()), ("scope", scope.to_string())];
+        Self {
+            rule,
+            bucket: Bucket::new(rate, Instant::now().into_std()),
+            head: Mutex::new(()),
+            waiting: AtomicUsize::new(0),
+            max_waiting,
+            passed: counter!("pgsluice_bucket_passed_total", &labels),
+            queued: gauge!("pgsluice_bucket_waiting", &labels),
+            waited: histogram!("pgsluice_bucket_wait_seconds", &labels),
+        }
+    }
+
+    /// Takes a token if there is one and nobody is ahead.
+    pub fn try_pass(&self) -> bool {
+        let passes = self.waiting.load(Relaxed) == 0 && self.bucket.take(Instant::now().into_std()).is_ok();
+        self.passed.increment(passes.into());
+        passes
+    }
+
+    /// Waits in line for a token. A caller that stops waiting uses none.
+    pub async fn pass(&self, deadline: std::time::Instant) -> Result<(), Refusal> {
+        if self.try_pass() {
+            return Ok(());
+        }
+        let ahead = self.waiting.fetch_add(1, Relaxed);
+        self.queued.increment(1);
+        let _waiting = Waiting(self, Instant::now());
+        if ahead >= self.max_waiting {
+            return Err(Refusal::QueueFull(self.rule));
+        }
+        let turn = async {
+            let _head = self.head.lock().await;
+            while let Err(wait) = self.bucket.take(Instant::now().into_std()) {
+                sleep(wait).await;
+            }
+            self.passed.increment(1);
+        };
+        timeout_at(deadline.into(), turn).await.map_err(|_| Refusal::WaitedTooLong(self.rule))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::time::Duration;
+
+    use super::*;
+
+    /// When each of `callers` that arrive together is answered, in milliseconds.
+    async fn herd(callers: usize, max_waiting: usize, max_wait: Duration) -> Vec<Result<u128, Refusal>> {
+        let rate = Rate { per_second: 10.0, burst: 2.try_into().unwrap() };
+        let (gate, start) = (Arc::new(Gate::new("rule", "", rate, max_waiting)), Instant::now());
+        let call = |gate: Arc<Gate>| async move {
+            gate.pass((start + max_wait).into_std()).await.map(|()| start.elapsed().as_millis())
+        };
+        let tasks: Vec<_> = (0..callers).map(|_| tokio::spawn(call(gate.clone()))).collect();
+        let mut answers = Vec::new();
+        for task in tasks {
+            answers.push(task.await.unwrap());
+        }
+        answers
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_burst_is_paced_in_order() {
+        assert_eq!(herd(5, 100, Duration::from_secs(1)).await, [Ok(0), Ok(0), Ok(100), Ok(200), Ok(300)]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_queue_has_a_length_and_a_deadline() {
+        let answers = herd(5, 2, Duration::from_millis(150)).await;
+        assert_eq!(answers[2..], [Ok(100), Err(Refusal::WaitedTooLong("rule")), Err(Refusal::QueueFull("rule"))]);
+    }
+}

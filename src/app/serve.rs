@@ -1,0 +1,92 @@
+//! Starts the pooler, and runs it until a signal stops it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::task::JoinSet;
+
+use super::descriptors;
+use super::shutdown::Shutdown;
+use crate::admin;
+use crate::admission::Bucket;
+use crate::client::Frontend;
+use crate::config::{Config, Listen};
+use crate::net::{Listener, Threads};
+
+const DEFAULT_PORT: u16 = 6432;
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+pub async fn run(config: Config) -> anyhow::Result<()> {
+    let config = Arc::new(config);
+    let mut shutdown = Shutdown::listen()?;
+    let metrics = admin::record_metrics()?;
+    let limits = descriptors::client_limits(&config);
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let threads = Threads::start(config.threads.0.map_or(cores, |most| most.get().min(cores)))?;
+    let frontend = Arc::new(Frontend::new(config.clone(), threads, limits.clients, limits.connections));
+
+    let is_ready = Arc::new(AtomicBool::new(true));
+    if let Some(address) = config.http.listen {
+        let listener =
+            tokio::net::TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+        tracing::info!(address = %listener.local_addr()?, "serving HTTP");
+        tokio::spawn(admin::serve_http(listener, metrics, is_ready.clone()));
+    }
+    let mut accepting = JoinSet::new();
+    for listener in bind(&config.listen)? {
+        tracing::info!(address = %listener, max_clients = limits.clients, "listening");
+        accepting.spawn(accept(listener, frontend.clone()));
+    }
+    open_minimum_pools(&config, &frontend);
+
+    let manner = shutdown.requested().await;
+    is_ready.store(false, Relaxed);
+    accepting.shutdown().await;
+    shutdown.drain(manner, &frontend, config.shutdown_grace).await;
+    Ok(())
+}
+
+/// A Unix socket is named after the first TCP port.
+fn bind(addresses: &[Listen]) -> anyhow::Result<Vec<Listener>> {
+    let mut listeners = Vec::new();
+    for address in addresses {
+        if let Listen::Tcp(address) = address {
+            listeners.push(Listener::tcp(*address).with_context(|| format!("cannot listen on {address}"))?);
+        }
+    }
+    let port = listeners.first().and_then(Listener::port).unwrap_or(DEFAULT_PORT);
+    for address in addresses {
+        if let Listen::Unix(folder) = address {
+            listeners
+                .push(Listener::unix(folder, port).with_context(|| format!("cannot listen in {}", folder.display()))?);
+        }
+    }
+    Ok(listeners)
+}
+
+async fn accept(listener: Listener, frontend: Arc<Frontend>) {
+    let log = Bucket::for_log();
+    loop {
+        match listener.accept().await {
+            Ok(stream) => frontend.accept(stream),
+            Err(error) => {
+                if log.take(std::time::Instant::now()).is_ok() {
+                    tracing::warn!(%error, "cannot accept a connection");
+                }
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+            }
+        }
+        // In a storm, established clients go between newcomers.
+        tokio::task::yield_now().await;
+    }
+}
+
+fn open_minimum_pools(config: &Config, frontend: &Frontend) {
+    for (name, entry) in config.named_databases().filter(|(_, entry)| entry.pool.min > 0) {
+        for user in config.users_of(entry) {
+            frontend.authenticator.secret(config, name, user).and_then(|secret| frontend.pools.get(name, user, secret));
+        }
+    }
+}

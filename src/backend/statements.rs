@@ -1,0 +1,132 @@
+//! The prepared statements on one backend.
+//!
+//! Most live in slots with names of ours, and serve any client that prepares the same thing. A statement that SQL
+//! refers to by name is borrowed: it is put on the backend under its own name until the lease ends.
+
+use std::sync::{Arc, LazyLock};
+
+use foldhash::HashMap;
+
+use crate::session::{Prepared, Text};
+
+const MAX_SLOTS: usize = 1000;
+const MAX_TEXT_BYTES: usize = 4 << 20;
+
+/// Random, so that it is not one that a client chooses, even if the client is another pgsluice.
+static PREFIX: LazyLock<String> = LazyLock::new(|| format!("pgsluice_{:06x}_", rand::random::<u32>() >> 8));
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct SlotKey {
+    pub text: Arc<Text>,
+    /// The settings that it is parsed under.
+    pub context: Option<Arc<[u8]>>,
+    /// Set for a slot that is good only for a part of the current lease.
+    pub private: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SlotName([u8; 24]);
+
+impl SlotName {
+    pub fn prefix() -> &'static str {
+        &PREFIX
+    }
+
+    fn new(number: u32) -> Self {
+        let mut name = [0; 24];
+        name.copy_from_slice(format!("{}{number:08x}", *PREFIX).as_bytes());
+        Self(name)
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+struct Slot {
+    name: SlotName,
+    /// The statement that it was parsed for, which has its description.
+    holder: Arc<Prepared>,
+    used: u64,
+}
+
+#[derive(Default)]
+pub struct ServerStatements {
+    slots: HashMap<SlotKey, Slot>,
+    text_bytes: usize,
+    has_private: bool,
+    uses: u64,
+    made: u32,
+    /// Slots that are forgotten here and still to be closed there.
+    pub to_close: Vec<SlotName>,
+    /// `None` for a name that may be taken, by something unusable.
+    pub borrowed: HashMap<Box<[u8]>, Option<Arc<Prepared>>>,
+    /// What the unnamed statement is, if that is known.
+    pub unnamed: Option<Arc<Prepared>>,
+}
+
+impl ServerStatements {
+    pub fn count(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// The slot under this key, if it fits the statement.
+    #[inline]
+    pub fn find(&mut self, key: &SlotKey, statement: &Prepared) -> Option<SlotName> {
+        let slot = self.slots.get_mut(key).filter(|slot| slot.holder.serves(statement))?;
+        self.uses += 1;
+        slot.used = self.uses;
+        Some(slot.name)
+    }
+
+    /// Makes a slot, in place of any other under this key.
+    pub fn insert(&mut self, key: SlotKey, holder: Arc<Prepared>) -> SlotName {
+        self.evict(&key);
+        self.made = self.made.wrapping_add(1);
+        self.uses += 1;
+        self.text_bytes += key.text.text.len();
+        self.has_private |= key.private.is_some();
+        let name = SlotName::new(self.made);
+        self.slots.insert(key, Slot { name, holder, used: self.uses });
+        name
+    }
+
+    /// Forgets a slot whose Parse failed, or that turned out to be of no use.
+    pub fn withdraw(&mut self, key: &SlotKey, name: SlotName) {
+        if self.slots.get(key).is_some_and(|slot| slot.name == name) {
+            self.evict(key);
+        }
+    }
+
+    fn evict(&mut self, key: &SlotKey) {
+        if let Some(slot) = self.slots.remove(key) {
+            self.text_bytes -= key.text.text.len();
+            self.to_close.push(slot.name);
+        }
+    }
+
+    /// Evicts private slots, and the least recently used if there are too many. Only between transactions, so that
+    /// nothing in flight needs them.
+    #[inline]
+    pub fn tidy(&mut self) {
+        let is_over = |this: &Self, tenths| {
+            this.count() * 10 > MAX_SLOTS * tenths || this.text_bytes * 10 > MAX_TEXT_BYTES * tenths
+        };
+        if std::mem::take(&mut self.has_private) {
+            let private: Vec<_> = self.slots.keys().filter(|key| key.private.is_some()).cloned().collect();
+            private.iter().for_each(|key| self.evict(key));
+        }
+        if is_over(self, 10) {
+            let mut by_age: Vec<_> = self.slots.iter().map(|(key, slot)| (slot.used, key.clone())).collect();
+            by_age.sort_unstable_by_key(|entry| std::cmp::Reverse(entry.0));
+            while let Some((_, key)) = by_age.pop().filter(|_| is_over(self, 9)) {
+                self.evict(&key);
+            }
+        }
+    }
+
+    /// The server has dropped every named statement.
+    pub fn clear(&mut self) {
+        *self = Self { made: self.made, unnamed: self.unnamed.take(), ..Self::default() };
+    }
+}

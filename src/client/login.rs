@@ -1,0 +1,140 @@
+//! A new connection: its startup packet, its place in a login storm, its password, and its greeting.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::runtime::Handle;
+use tokio::time::{sleep, timeout};
+
+use super::frontend::Seat;
+use super::{Client, Frontend, GOODBYE_TIMEOUT, host, replication};
+use crate::backend::Failure;
+use crate::net::Wire;
+use crate::pool::Pool;
+use crate::protocol::backend::Status;
+use crate::protocol::startup::{MAX_PACKET_LEN, Packet, Startup};
+use crate::protocol::{PgError, code};
+use crate::session::{Greeting, Session};
+
+const STARTUP_TIMEOUT: Duration = Duration::from_secs(10);
+const PASSWORD_TIMEOUT: Duration = Duration::from_secs(60);
+const TLS_HANDSHAKE: u8 = 0x16;
+
+pub(super) async fn log_in(mut wire: Wire, mut seat: Seat) {
+    let startup = match timeout(STARTUP_TIMEOUT, read_startup(&mut wire, &seat.frontend)).await {
+        Ok(Ok(Some(startup))) => startup,
+        Ok(Err(Failure::Server(error))) => return refuse(wire, &seat.frontend, &error).await,
+        _ => return,
+    };
+    let (pool, greeting) = match Box::pin(admit(&mut wire, &mut seat, &startup)).await {
+        Ok(admitted) => admitted,
+        Err(Failure::Io(_)) => return,
+        Err(Failure::Server(error)) => {
+            if error.is(code::INVALID_PASSWORD) || error.is(code::UNKNOWN_DATABASE) {
+                seat.frontend.pools.forget_if_unused(&startup.database, &startup.user);
+            }
+            return refuse(wire, &seat.frontend, &error).await;
+        }
+    };
+    seat.frontend.logins.increment(1);
+    let mailbox = seat.register(&pool, startup.cancel_secret_len());
+    tracing::debug!(pid = mailbox.key.pid, user = ?startup.user, database = ?startup.database, "client logged in");
+    let client = Box::new(Client { wire, session: Session::new(greeting), mailbox, pool, seat, discarding: 0 });
+    match &startup.replication {
+        Some(kind) => Box::pin(replication::serve(client, kind, &startup.settings)).await,
+        None => host(&Handle::current(), client.greeted()),
+    }
+}
+
+impl Client {
+    pub(super) fn greeted(mut self: Box<Self>) -> Box<Self> {
+        let out = self.wire.output.tail();
+        out.extend_from_slice(self.session.reported().messages());
+        self.mailbox.key.write_key_data(out);
+        Status::Idle.write(out);
+        self
+    }
+}
+
+/// `None` if the connection was only a cancel request.
+async fn read_startup(wire: &mut Wire, frontend: &Frontend) -> Result<Option<Startup>, Failure> {
+    let violation = |cause| Failure::from(PgError::fatal(code::PROTOCOL_VIOLATION, cause));
+    // A client may ask for GSSAPI encryption and then for TLS.
+    for _ in 0..3 {
+        let len = loop {
+            match wire.input.first_chunk().map(|len| u32::from_be_bytes(*len) as usize) {
+                Some(_) if wire.input[0] == TLS_HANDSHAKE => return Ok(None),
+                Some(len) if !(8..=MAX_PACKET_LEN).contains(&len) => {
+                    return Err(violation("invalid length of startup packet"));
+                }
+                Some(len) if len <= wire.input.len() => break len,
+                _ => wire.fill().await?,
+            }
+        };
+        let packet = Packet::read(&wire.input[4..len])?;
+        wire.input.consume(len);
+        match packet {
+            Packet::Startup(startup) => return Ok(Some(startup)),
+            Packet::Cancel(key) => {
+                frontend.cancel(&key);
+                return Ok(None);
+            }
+            Packet::Encryption if !wire.input.is_empty() => {
+                return Err(violation("unencrypted data after an encryption request"));
+            }
+            Packet::Encryption => {
+                wire.output.push(b"N");
+                wire.flush().await?;
+            }
+        }
+    }
+    Err(violation("too many encryption requests"))
+}
+
+async fn admit(wire: &mut Wire, seat: &mut Seat, startup: &Startup) -> Result<(Arc<Pool>, Arc<Greeting>), Failure> {
+    seat.claim()?;
+    let (frontend, Startup { user, database, .. }) = (&seat.frontend, startup);
+    unless_gone(wire, pace(frontend, database)).await?;
+    startup.write_negotiation(wire.output.tail());
+    let secret = frontend.authenticator.secret(&frontend.pools.config, database, user);
+    let secret = timeout(PASSWORD_TIMEOUT, frontend.authenticator.verify(wire, user, secret)).await??;
+    let pool = frontend.pools.get(database, user, secret).ok_or_else(|| {
+        PgError::fatal(code::UNKNOWN_DATABASE, format_args!("database \"{database}\" does not exist"))
+            .with_hint("Add it under `databases` in the pooler's settings.")
+    })?;
+    let settings = startup.settings.iter().cloned().collect();
+    let greeting = unless_gone(wire, pool.greet(&settings)).await?;
+    Ok((pool, greeting))
+}
+
+/// A lone login waits for nothing. In a storm each newcomer first waits a random time, which breaks up the herd, and
+/// then takes its turn at the bucket.
+async fn pace(frontend: &Frontend, database: &str) -> Result<(), PgError> {
+    let Some((gate, logins)) = frontend.login_gate(database).filter(|(gate, _)| !gate.try_pass()) else {
+        return Ok(());
+    };
+    let deadline = Instant::now() + frontend.pools.config.admission.queue.max_wait;
+    sleep(logins.jitter.mul_f64(rand::random())).await;
+    gate.pass(deadline).await.map_err(|refusal| {
+        metrics::counter!("pgsluice_logins_refused_total", &refusal.labels()).increment(1);
+        PgError::from(refusal).into_fatal()
+    })
+}
+
+/// Stops waiting if the client hangs up.
+async fn unless_gone<T>(wire: &mut Wire, wait: impl Future<Output = Result<T, PgError>>) -> Result<T, Failure> {
+    tokio::select! {
+        biased;
+        outcome = wait => Ok(outcome?),
+        Err(gone) = wire.fill() => Err(gone.into()),
+    }
+}
+
+async fn refuse(mut wire: Wire, frontend: &Frontend, error: &PgError) {
+    frontend.failed_logins.increment(1);
+    if frontend.failure_log.take(Instant::now()).is_ok() {
+        tracing::warn!(%error, "refused a login");
+    }
+    error.write(wire.output.tail());
+    _ = timeout(GOODBYE_TIMEOUT, wire.flush()).await;
+}

@@ -1,0 +1,201 @@
+//! One client, from login to goodbye.
+//!
+//! Between requests a client is a small record and a small future: no buffer, no timer, no backend. The futures that
+//! do the work are boxed, and exist only while there is work.
+
+mod frontend;
+mod incoming;
+mod local;
+mod login;
+mod pids;
+mod relay;
+mod replication;
+mod request;
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+pub use frontend::Frontend;
+use frontend::Seat;
+use incoming::Incoming;
+use tokio::runtime::Handle;
+
+use crate::backend::Failure;
+use crate::net::Wire;
+use crate::pool::Pool;
+use crate::protocol::frame::Malformed;
+use crate::protocol::{PgError, code};
+use crate::session::{Mailbox, Session, Signals, Transaction};
+
+/// Past this much in a buffer, nothing more is put in it until it drains.
+const HIGH_WATER: usize = 64 << 10;
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
+
+struct Client {
+    wire: Wire,
+    session: Session,
+    mailbox: Arc<Mailbox>,
+    pool: Arc<Pool>,
+    seat: Seat,
+    /// How much of a message that is being dropped has yet to arrive.
+    discarding: usize,
+}
+
+/// Why a client's connection ends.
+#[derive(Debug)]
+enum Exit {
+    Terminated,
+    Vanished,
+    Fatal(PgError),
+}
+
+impl From<Malformed> for Exit {
+    fn from(malformed: Malformed) -> Self {
+        Self::Fatal(malformed.into())
+    }
+}
+
+impl From<Failure> for Exit {
+    fn from(failure: Failure) -> Self {
+        Self::Fatal(failure.into_fatal())
+    }
+}
+
+/// Serves a client on a thread, until it leaves or belongs on another.
+fn host(thread: &Handle, mut client: Box<Client>) {
+    thread.spawn(async move {
+        if !client.wire.is_home() {
+            let Ok(wire) = client.wire.rehome() else { return };
+            client.wire = wire;
+        }
+        let exit = loop {
+            if let Some(thread) = client.seat.frontend.threads.better_home(client.mailbox.key.pid as usize) {
+                return host(&thread.clone(), client);
+            }
+            if let Err(exit) = poll_fn(|cx| client.poll_request(cx)).await {
+                break exit;
+            }
+            if let Err(exit) = Box::pin(client.serve()).await {
+                break exit;
+            }
+        };
+        Box::pin(client.leave(exit)).await;
+    });
+}
+
+impl Client {
+    /// Waits for the start of a request, with no backend.
+    fn poll_request(&mut self, cx: &mut Context) -> Poll<Result<(), Exit>> {
+        let signals = self.poll_signals(cx)?;
+        if signals.contains(Signals::CANCEL) {
+            self.mailbox.lower(Signals::CANCEL);
+        }
+        loop {
+            self.discard_input(0);
+            let is_idle = matches!(self.session.transaction, Transaction::None) && !self.session.skipping;
+            if is_idle && !signals.is_empty() {
+                self.between_transactions(signals)?;
+            }
+            let has_request = Incoming::peek(&self.wire.input)?.is_some();
+            if has_request && self.wire.output.len() < HIGH_WATER {
+                return Poll::Ready(Ok(()));
+            }
+            if ready!(self.wire.poll_flush(cx)).is_err() {
+                self.wire.output.clear();
+            } else if !has_request && is_idle && signals.contains(Signals::NOTIFIED) && self.mailbox.is_notified() {
+                continue;
+            }
+            if !has_request {
+                self.wire.trim(0);
+                ready!(self.wire.poll_fill(cx)).map_err(|_| Exit::Vanished)?;
+            }
+        }
+    }
+
+    /// The signals that are raised, unless one ends the connection.
+    #[inline]
+    fn poll_signals(&self, cx: &Context) -> Result<Signals, Exit> {
+        let signals = self.mailbox.poll(cx);
+        let error = if signals.contains(Signals::TERMINATE) {
+            PgError::verbatim(code::TERMINATED, "terminating connection due to administrator command").into_fatal()
+        } else if signals.contains(Signals::BACKLOG_FULL) {
+            PgError::fatal(code::LIMIT_EXCEEDED, "too many notifications are waiting for this client to read them")
+        } else if signals.contains(Signals::MISSED_NOTIFICATIONS) {
+            PgError::fatal(code::TERMINATED, "the connection that listened for this client was lost")
+                .with_hint("Reconnect, LISTEN again, and check for missed work.")
+        } else {
+            return Ok(signals);
+        };
+        Err(Exit::Fatal(error))
+    }
+
+    /// Acts on the signals that wait until no transaction is open.
+    fn between_transactions(&mut self, signals: Signals) -> Result<(), Exit> {
+        if signals.contains(Signals::NOTIFIED) && self.wire.output.len() < HIGH_WATER {
+            self.mailbox.take_notifications().iter().for_each(|message| self.wire.output.push(message));
+        }
+        if signals.contains(Signals::DRAIN) {
+            return Err(Exit::Fatal(PgError::fatal(code::TERMINATED, "shutting down").with_hint("Reconnect.")));
+        }
+        Ok(())
+    }
+
+    /// Drops `len` more bytes of input, now or as they arrive.
+    fn discard_input(&mut self, len: usize) {
+        self.discarding += len;
+        let at_hand = self.discarding.min(self.wire.input.len());
+        self.wire.input.consume(at_hand);
+        self.discarding -= at_hand;
+    }
+
+    /// Writes to the client and reads ahead from it while a request is under way, so that its leaving is noticed.
+    /// Returns whether anything moved.
+    #[inline]
+    fn poll_socket(&mut self, cx: &mut Context) -> Result<bool, Exit> {
+        let unwritten = self.wire.output.len();
+        if let Poll::Ready(Err(_)) = self.wire.poll_flush(cx) {
+            // Only reading can tell whether it said goodbye first.
+            self.wire.output.clear();
+        }
+        let made_room = unwritten >= HIGH_WATER && self.wire.output.len() < HIGH_WATER;
+        if self.wire.input.len() >= HIGH_WATER && !matches!(Incoming::peek(&self.wire.input), Ok(None)) {
+            return Ok(made_room);
+        }
+        match self.wire.poll_fill(cx) {
+            Poll::Ready(Ok(())) => Ok(true),
+            // As in PostgreSQL, what comes before a Terminate completes.
+            Poll::Ready(Err(_)) if !self.wire.input.ends_with(b"X\0\0\0\x04") => Err(Exit::Vanished),
+            _ => Ok(made_room),
+        }
+    }
+
+    fn stop_listening(&mut self, channel: Option<&[u8]>) {
+        let mut channels = std::mem::take(&mut self.session.channels);
+        for stopped in channels.extract_if(.., |known| channel.is_none_or(|channel| channel == known)) {
+            self.pool.site.hub.unlisten(&stopped, &self.mailbox);
+        }
+        self.session.channels = channels;
+    }
+
+    /// Tells the client why its connection ends, if it is there to be told, and closes it.
+    async fn hang_up(&mut self, exit: &Exit) {
+        if let Exit::Fatal(error) = exit {
+            error.write(self.wire.output.tail());
+        }
+        if !matches!(exit, Exit::Vanished) {
+            _ = tokio::time::timeout(GOODBYE_TIMEOUT, self.wire.flush()).await;
+        }
+        self.wire.stream().shut_down_writing();
+        self.wire.output.clear();
+    }
+
+    async fn leave(mut self: Box<Self>, exit: Exit) {
+        tracing::debug!(pid = self.mailbox.key.pid, ?exit, "client left");
+        self.stop_listening(None);
+        if !self.wire.output.is_empty() || matches!(exit, Exit::Fatal(_)) {
+            self.hang_up(&exit).await;
+        }
+    }
+}

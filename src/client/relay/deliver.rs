@@ -1,0 +1,259 @@
+//! From the backend to the client.
+
+use std::time::Instant;
+
+use super::note::{Describing, Note, Sequel};
+use super::{Preamble, Relay};
+use crate::client::Exit;
+use crate::config::Mode;
+use crate::net::Buffer;
+use crate::protocol::backend::{self, Status};
+use crate::protocol::frame::{Header, Malformed, Message};
+use crate::protocol::{Ask, Description, PgError, code};
+use crate::session::Transaction;
+use crate::sql::Effects;
+
+/// Only an error or a notice can be longer than this, apart from data. It is judged by its start, and streamed.
+const MAX_WHOLE_REPLY: usize = 1 << 20;
+
+impl Relay<'_> {
+    #[inline]
+    pub(super) fn deliver(&mut self) -> Result<(), Exit> {
+        let mut input = std::mem::take(&mut self.lease.backend.wire.input);
+        let delivered = self.deliver_from(&mut input);
+        self.lease.backend.wire.input = input;
+        if self.ledger.is_empty() {
+            self.lease.meter.finish();
+            let flow = &mut self.flow;
+            (flow.is_held, flow.names_changed, flow.unnamed_changed) = (false, None, None);
+            flow.must_finish &= self.ledger.is_unsynced();
+        }
+        delivered
+    }
+
+    fn deliver_from(&mut self, input: &mut Buffer) -> Result<(), Exit> {
+        loop {
+            // Data goes on in runs, and only its headers are read.
+            let mut run = self.flow.downstream;
+            if run == 0 {
+                self.flow.downstream_is_hidden = self.is_hidden();
+            }
+            while let Some(header) = Header::peek(input.get(run..).unwrap_or_default())?
+                && matches!(header.tag, backend::DATA_ROW | backend::COPY_DATA | backend::FUNCTION_RESULT)
+                && self.flow.downstream_is_hidden == self.is_hidden()
+            {
+                run += header.size;
+            }
+            let at_hand = run.min(input.len());
+            self.flow.downstream = run - at_hand;
+            if self.flow.downstream_is_hidden {
+                input.consume(at_hand);
+            } else if at_hand > 0 {
+                input.pass(at_hand, &mut self.client.wire.output);
+            }
+            match Header::peek(input)? {
+                Some(Header { tag: backend::DATA_ROW | backend::COPY_DATA | backend::FUNCTION_RESULT, .. }) => {}
+                Some(Header { size, .. }) if input.len() >= size.min(MAX_WHOLE_REPLY) => {
+                    let message = Message(&input[..size.min(input.len())]);
+                    let passes = self.take_reply(message, message.0.len() == size)?;
+                    (self.flow.downstream, self.flow.downstream_is_hidden) = (size, !passes);
+                }
+                _ => return Ok(()),
+            }
+        }
+    }
+
+    /// Whether the replies now coming are to a message of ours.
+    #[inline]
+    fn is_hidden(&mut self) -> bool {
+        self.ledger.front().is_some_and(|(_, note)| match &note.sequel {
+            Sequel::Commands(progress) => progress.hiding > 0,
+            _ => !note.is_for_client,
+        })
+    }
+
+    /// Acts on one message. Returns whether it goes to the client as it is.
+    #[inline]
+    fn take_reply(&mut self, message: Message, is_whole: bool) -> Result<bool, Exit> {
+        let (tag, body, passes) = (message.tag(), message.body(), !self.is_hidden());
+        match (tag, self.ledger.front().map(|(_, note)| &mut note.sequel)) {
+            (backend::ERROR, _) => return self.take_error(body, is_whole),
+            (backend::PARAMETER_STATUS, _) => {
+                self.lease.backend.reported.update(body);
+                return Ok(false);
+            }
+            (backend::NOTIFICATION, _) => return Ok(self.is_news(body)),
+            (backend::NOTICE, Some(Sequel::Harvest)) => {
+                self.client.session.sequences.record_notice(&PgError::from_body(body))
+            }
+            (backend::NOTICE, _) => {}
+            (_, None) => return Err(Malformed.into()),
+            (backend::COPY_IN, _) => {
+                self.flow.is_copying_in = true;
+                self.lease.meter.excuse();
+            }
+            (backend::PARAMETER_DESCRIPTION, Some(Sequel::Described(describing))) => {
+                describing.parameters = message.0.into()
+            }
+            (backend::COMMAND_COMPLETE, Some(sequel @ Sequel::Commands(_))) => {
+                let mut taken = std::mem::replace(sequel, Sequel::None);
+                if let Sequel::Commands(progress) = &mut taken {
+                    self.command_completed(progress);
+                }
+                self.ledger.front().into_iter().for_each(|(_, note)| std::mem::swap(&mut note.sequel, &mut taken));
+            }
+            (backend::COMMAND_COMPLETE, Some(Sequel::Unread)) => {
+                // What these did to the session cannot be asked of the server without their text.
+                if [&b"SET"[..], b"RESET", b"DEALLOCATE", b"DISCARD", b"UNLISTEN"]
+                    .iter()
+                    .any(|tag| body.starts_with(tag))
+                {
+                    self.footprint.verdict.effects |= Effects::TAINTS;
+                }
+            }
+            _ => {}
+        }
+        let is_query = matches!(self.ledger.front(), Some((Ask::Query, _)));
+        match self.ledger.complete(tag) {
+            Some(note) if tag == backend::READY => self.take_ready(note, is_query, body),
+            Some(note) => {
+                self.succeeded(note.sequel, message);
+                Ok(passes)
+            }
+            None => Ok(passes),
+        }
+    }
+
+    /// Whether a notification that the backend got is one that the shared connection will not bring.
+    pub(super) fn is_news(&self, body: &[u8]) -> bool {
+        backend::notification_channel(body).is_ok_and(|channel| !self.client.session.channels.contains(channel))
+    }
+
+    #[inline]
+    fn succeeded(&mut self, sequel: Sequel, message: Message) {
+        match sequel {
+            Sequel::Preamble { is_last: true } => self.flow.preamble = Preamble::Done,
+            Sequel::Unnamed(statement) => self.client.session.statements.unnamed = statement,
+            Sequel::Described(describing) => self.described(*describing, message),
+            _ => {}
+        }
+    }
+
+    fn described(&mut self, Describing { holder, parameters, check }: Describing, columns: Message) {
+        let mut description = Description::new(&[&parameters, columns.0].concat());
+        // Inside a transaction, the answer may rest on what only this session sees.
+        if !self.footprint.has(Effects::PARSING | Effects::OPAQUE | Effects::UNSURE_SETTINGS) && self.pin.is_none() {
+            description = holder.text.verify(description, &self.client.session.settings, Instant::now());
+        }
+        _ = holder.description.set(description);
+        if let Some((key, name, _)) = check.filter(|(_, _, statement)| !holder.serves(statement)) {
+            self.lease.backend.statements.withdraw(&key, name);
+            let error = PgError::verbatim(code::NOT_SUPPORTED, "cached plan must not change result type");
+            // Drivers look for this routine's name to know that preparing again will help.
+            self.fail_with(error.with(b'R', "RevalidateCachedQuery"));
+        }
+    }
+
+    #[inline]
+    fn take_ready(&mut self, note: Note, is_query: bool, body: &[u8]) -> Result<bool, Exit> {
+        self.status = Status::read(body)?;
+        self.flow.is_copying_in = false;
+        let session = &mut self.client.session;
+        if is_query && !matches!(note.sequel, Sequel::None) {
+            session.statements.unnamed = None;
+        }
+        if self.status == Status::Idle {
+            self.portals.clear();
+            if self.footprint.has(Effects::DDL) {
+                self.client.pool.site.catalog.invalidate();
+            }
+        }
+        if let Sequel::OwnSync = note.sequel {
+            session.skipping = self.footprint.has_failed;
+        }
+        let out = self.client.wire.output.tail();
+        if let Preamble::Failed(status) = self.flow.preamble {
+            // The backend is in a failed transaction of ours. It is closed, and the client carries on without it.
+            session.transaction = if status == Status::Idle { Transaction::None } else { Transaction::Failed };
+            (self.status, self.footprint, self.pin) = (Status::Idle, Default::default(), None);
+            note.is_for_client.then(|| session.transaction.status().write(out));
+            return Ok(false);
+        }
+        if self.status != Status::Idle && self.client.pool.config.pool.mode == Mode::Statement {
+            let error = PgError::fatal(code::NOT_SUPPORTED, "a transaction block cannot stay open in statement mode");
+            return Err(Exit::Fatal(error.with_hint("Use autocommit, or set pool.mode to transaction.")));
+        }
+        if note.is_for_client {
+            // After DISCARD ALL the backend has yet to be given the startup settings again.
+            let reported =
+                if self.flow.needs_preamble { &session.startup.reported.clone() } else { &self.lease.backend.reported };
+            session.report(reported, out);
+        }
+        Ok(note.is_for_client)
+    }
+
+    fn take_error(&mut self, body: &[u8], is_whole: bool) -> Result<bool, Exit> {
+        let mut error = PgError::from_body(body);
+        if error.is_fatal() && is_whole {
+            return Err(Exit::Fatal(error));
+        }
+        self.footprint.has_failed = true;
+        self.flow.is_copying_in = false;
+        self.lease.backend.statements.unnamed = None;
+        self.consulted = None;
+        let mut failed = self.ledger.fail();
+        match failed.first_mut().map(|(_, note)| &mut note.sequel) {
+            Some(Sequel::Preamble { .. }) if !error.is(code::CANCELLED) => {
+                let error = error.with(b'W', "pgsluice could not restore this session's settings");
+                return Err(Exit::Fatal(error.into_fatal()));
+            }
+            Some(Sequel::Preamble { .. }) => {
+                self.flow.preamble = Preamble::Failed(self.status);
+                self.spoiled = Some("it could not take on a client's settings");
+            }
+            Some(Sequel::Failure(ours)) => error = ours.clone(),
+            Some(Sequel::InSlot(name, statement)) => error = error.renaming(name.bytes(), &statement.name),
+            // The server drops the unnamed statement before it parses another.
+            Some(Sequel::Unnamed(_)) => self.client.session.statements.unnamed = None,
+            _ => {}
+        }
+        if let Some((_, Note { sequel: Sequel::Commands(progress), .. })) = self.ledger.front() {
+            progress.hiding = 0;
+        }
+        let needs_sync = failed.iter().any(|(_, note)| note.needs_sync);
+        self.flow.client_is_unsynced |= self.ledger.is_skipping() && failed.iter().any(|(_, note)| note.is_for_client);
+        failed.into_iter().rev().for_each(|(_, note)| self.undo(note.sequel));
+        if needs_sync {
+            self.client.session.statements.unnamed = None;
+            self.sync(Note::client(Sequel::None));
+        }
+        if is_whole {
+            error.write(self.client.wire.output.tail());
+        }
+        Ok(!is_whole)
+    }
+
+    /// Takes back what was assumed when a message was sent that has now failed or been skipped.
+    fn undo(&mut self, sequel: Sequel) {
+        let (statements, there) = (&mut self.client.session.statements, &mut self.lease.backend.statements);
+        match sequel {
+            Sequel::Registered(statement) => {
+                statements.remove(&statement.name);
+                // If the name was taken, it is by a statement that the pooler does not know, and must leave alone.
+                there.borrowed.remove(&statement.name);
+            }
+            Sequel::Unregistered(statement) => statements.insert(statement),
+            Sequel::Slot(slot) => {
+                let (key, name, registered) = *slot;
+                there.withdraw(&key, name);
+                registered.into_iter().for_each(|statement| _ = statements.remove(&statement.name));
+            }
+            Sequel::Described(describing) => {
+                describing.check.into_iter().for_each(|(key, name, _)| there.withdraw(&key, name))
+            }
+            Sequel::SlotClosed(name) => there.to_close.push(name),
+            Sequel::Borrowed(name) => _ = there.borrowed.insert(name, None),
+            _ => {}
+        }
+    }
+}

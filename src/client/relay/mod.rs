@@ -1,0 +1,253 @@
+//! A client with a backend to itself.
+//!
+//! The client's task drives both sockets. `forward` turns the client's messages into the backend's, entering each in
+//! the ledger with a note; `deliver` follows the ledger to pass on, hide or act on each reply. When the backend comes
+//! to rest outside a transaction, `settle` collects what the client left on it, and the backend is released, unless
+//! the client must keep it.
+//!
+//! Where the handling of a message depends on how earlier ones turn out, the relay holds it until nothing is owed.
+
+mod abandon;
+mod commands;
+mod deliver;
+mod footprint;
+mod forward;
+mod note;
+mod prepare;
+mod settle;
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use commands::Consulted;
+use footprint::Footprint;
+use note::Note;
+use tokio::task::JoinHandle;
+
+use super::pids::SignalCall;
+use super::request::Opening;
+use super::{Client, Exit, HIGH_WATER};
+use crate::backend::Failure;
+use crate::pool::{Lease, Pin};
+use crate::protocol::Ledger;
+use crate::protocol::backend::Status;
+use crate::session::{Prepared, Signals};
+use crate::sql::{Effects, Sql};
+
+pub struct Relay<'a> {
+    client: &'a mut Client,
+    lease: Lease,
+    ledger: Ledger<Note>,
+    /// As of the last ReadyForQuery.
+    status: Status,
+    flow: Flow,
+    footprint: Footprint,
+    pin: Option<Pin>,
+    /// The first statement, which is analysed already.
+    opening: Option<Opening>,
+    /// Portals whose Execute needs attention.
+    portals: Vec<(Box<[u8]>, Arc<Prepared>)>,
+    consulted: Option<Box<Consulted>>,
+    /// Until it finishes, a cancel could still hit whatever is sent next.
+    cancelling: Option<JoinHandle<std::io::Result<()>>>,
+    /// Why the backend cannot be handed on.
+    spoiled: Option<&'static str>,
+    /// Its connection has failed, or is in an unknown state.
+    is_broken: bool,
+}
+
+/// Where the two streams of messages stand.
+#[derive(Default)]
+struct Flow {
+    /// How much of a message is still to pass from the client, and from the backend.
+    upstream: usize,
+    downstream: usize,
+    downstream_is_hidden: bool,
+    /// Nothing more is forwarded until nothing is owed.
+    is_held: bool,
+    is_copying_in: bool,
+    /// Counts Syncs and queries: an error skips the rest of one group.
+    group: u32,
+    /// The client has sent extended messages in this group.
+    client_is_unsynced: bool,
+    /// Something was forwarded since the backend was last at rest.
+    has_worked: bool,
+    /// Something was bound or run since then.
+    has_run: bool,
+    /// Something that is owed must finish even if the client leaves.
+    must_finish: bool,
+    /// The last group that changed named statements, while anything is owed.
+    names_changed: Option<u32>,
+    /// The same for the unnamed statement, and what it then is.
+    unnamed_changed: Option<(u32, Option<Arc<Prepared>>)>,
+    /// The unnamed statement is one that was too long to keep, and whether it has been bound.
+    long_unnamed: Option<bool>,
+    /// The backend has yet to be given the client's settings.
+    needs_preamble: bool,
+    preamble: Preamble,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Preamble {
+    #[default]
+    Done,
+    Sent,
+    /// It was cancelled. The client is told this status, and the backend is closed.
+    Failed(Status),
+}
+
+/// Why the relay stops moving bytes.
+enum Pause {
+    AtRest,
+    /// The next statement cannot be sent before some questions are answered.
+    Consult(Sql, Option<SignalCall>),
+}
+
+impl<'a> Relay<'a> {
+    pub(super) async fn run(
+        client: &'a mut Client,
+        lease: Lease,
+        pin: Option<Pin>,
+        opening: Option<Opening>,
+    ) -> Result<(), Exit> {
+        let mut relay = Self {
+            client,
+            lease: lease.begin().map_err(Failure::from)?,
+            ledger: Ledger::default(),
+            status: Status::Idle,
+            flow: Flow { needs_preamble: true, ..Flow::default() },
+            footprint: Footprint::default(),
+            pin,
+            opening,
+            portals: Vec::new(),
+            consulted: None,
+            cancelling: None,
+            spoiled: None,
+            is_broken: false,
+        };
+        match relay.relay().await {
+            Ok(()) => {
+                relay.release();
+                Ok(())
+            }
+            Err(exit) => Err(Box::pin(relay.abandon(exit)).await),
+        }
+    }
+
+    async fn relay(&mut self) -> Result<(), Exit> {
+        if self.needs_round_trip_first() {
+            Box::pin(self.round_trip_first()).await.inspect_err(|_| self.is_broken = true)?;
+        }
+        loop {
+            match poll_fn(|cx| self.poll(cx)).await? {
+                Pause::Consult(sql, signal) => Box::pin(self.consult(sql, signal)).await,
+                Pause::AtRest => {
+                    if self.has_unsettled_business() {
+                        Box::pin(self.settle()).await?;
+                    }
+                    if !self.keeps_backend() {
+                        return Ok(());
+                    }
+                    self.rest();
+                }
+            }
+        }
+    }
+
+    fn poll(&mut self, cx: &mut Context) -> Poll<Result<Pause, Exit>> {
+        let signals = self.client.poll_signals(cx)?;
+        if signals.contains(Signals::CANCEL) {
+            self.client.mailbox.lower(Signals::CANCEL);
+            if !self.ledger.is_empty() {
+                self.cancel();
+            }
+        }
+        loop {
+            let mut has_moved = self.poll_cancel(cx);
+            if let Some(pause) = self.forward()? {
+                return Poll::Ready(Ok(pause));
+            }
+            has_moved |= self.poll_backend(cx)?;
+            if self.is_at_rest() {
+                if !self.flow.has_worked {
+                    self.client.between_transactions(signals)?;
+                    self.client.wire.trim(0);
+                } else {
+                    // A LISTEN must be in force before the client hears that it has committed.
+                    if !self.footprint.may_have(Effects::LISTENS | Effects::OPAQUE) {
+                        _ = self.client.wire.poll_flush(cx);
+                    }
+                    return Poll::Ready(Ok(Pause::AtRest));
+                }
+            }
+            has_moved |= self.client.poll_socket(cx)?;
+            if !has_moved {
+                return Poll::Pending;
+            }
+        }
+    }
+
+    /// Writes to the backend and reads from it, as far as the client keeps up. Returns whether anything moved.
+    #[inline]
+    fn poll_backend(&mut self, cx: &mut Context) -> Result<bool, Exit> {
+        let wire = &mut self.lease.backend.wire;
+        let unwritten = wire.output.len();
+        if let Poll::Ready(Err(_)) = wire.poll_flush(cx) {
+            // Reading will tell why.
+            wire.output.clear();
+        }
+        let made_room = unwritten >= HIGH_WATER && wire.output.len() < HIGH_WATER;
+        if self.client.wire.output.len() >= HIGH_WATER {
+            self.lease.meter.excuse();
+            return Ok(made_room);
+        }
+        let Poll::Ready(read) = wire.poll_fill(cx) else { return Ok(made_room) };
+        let delivered = read.map_err(|error| Failure::from(error).into()).and_then(|()| self.deliver());
+        delivered.map(|()| true).inspect_err(|_| self.is_broken = true)
+    }
+
+    fn cancel(&mut self) {
+        if self.cancelling.is_none() {
+            self.cancelling = Some(tokio::spawn(self.lease.backend.canceller.clone().cancel()));
+        }
+    }
+
+    /// Returns whether a cancel has just finished.
+    #[inline]
+    fn poll_cancel(&mut self, cx: &mut Context) -> bool {
+        let Some(Poll::Ready(outcome)) = self.cancelling.as_mut().map(|task| std::pin::Pin::new(task).poll(cx)) else {
+            return false;
+        };
+        if !matches!(outcome, Ok(Ok(()))) {
+            self.spoiled = Some("a cancel may still be on its way to it");
+        }
+        self.cancelling = None;
+        true
+    }
+
+    /// Whether nothing is under way: no reply, no message, no cancel.
+    #[inline]
+    fn is_drained(&self) -> bool {
+        self.ledger.is_empty() && self.flow.upstream == 0 && self.flow.downstream == 0 && self.cancelling.is_none()
+    }
+
+    #[inline]
+    fn is_at_rest(&self) -> bool {
+        self.is_drained()
+            && !self.ledger.is_unsynced()
+            && self.status == Status::Idle
+            && self.lease.backend.wire.input.is_empty()
+    }
+
+    fn release(mut self) {
+        let backend = &mut self.lease.backend;
+        if self.footprint.needs_scrub {
+            backend.applied = None;
+        }
+        match self.spoiled {
+            Some(reason) => self.lease.discard(reason),
+            None => self.lease.release(),
+        }
+    }
+}

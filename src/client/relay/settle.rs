@@ -1,0 +1,346 @@
+//! When a transaction has ended: asks the server what the client left, and carries it off or pins the backend.
+//!
+//! Asking for the outcome spares us emulating rollbacks. Most transactions leave nothing, and cost nothing here.
+
+use std::fmt::Write;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use super::Relay;
+use crate::backend::{Failure, Outcome, SlotName};
+use crate::client::Exit;
+use crate::config::Mode;
+use crate::pool::{PinReason, SetOutcome};
+use crate::protocol::frame::Message;
+use crate::session::Sequences;
+use crate::sql::{Effects, Lone, quote};
+
+/// The client's `search_path` is in force, so nothing here is left to it.
+const EQUALS: &str = "OPERATOR(pg_catalog.=)";
+/// Settings that `pg_settings` omits.
+const IDENTITY: [&str; 2] = ["session_authorization", "role"];
+/// In order of precedence: temporary objects make everything else opaque.
+const HOLDINGS: [(PinReason, &str); 3] = [
+    (
+        PinReason::TemporaryObject,
+        "pg_catalog.pg_depend WHERE refclassid = 2615 AND refobjid = pg_catalog.pg_my_temp_schema()",
+    ),
+    (
+        PinReason::AdvisoryLock,
+        "pg_catalog.pg_lock_status() WHERE locktype = 'advisory' AND pid = pg_catalog.pg_backend_pid()",
+    ),
+    (PinReason::HeldCursor, "pg_catalog.pg_cursor() WHERE is_holdable"),
+];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Harvest {
+    None,
+    Quick,
+    Careful,
+}
+
+/// What is asked of the server.
+struct Inquiry {
+    harvest: Harvest,
+    /// Settings to read by name.
+    settings: Vec<Box<str>>,
+    /// Whether to scan `pg_settings` for the rest, which takes half a millisecond.
+    scans_settings: bool,
+    /// A custom setting, to learn whether anything defines it.
+    custom: Option<Box<str>>,
+    holdings: bool,
+    channels: bool,
+}
+
+/// The rows that begin with one label, without it.
+fn rows<'a>(outcome: &'a Outcome, label: &'a str) -> impl Iterator<Item = &'a [String]> {
+    outcome
+        .rows
+        .iter()
+        .filter_map(move |row| row.split_first().filter(|(first, _)| *first == label).map(|(_, rest)| rest))
+}
+
+fn decoded<'a>(outcome: &'a Outcome, label: &'a str) -> impl Iterator<Item = Vec<u8>> {
+    rows(outcome, label).filter_map(|row| quote::decode(row.first()?))
+}
+
+impl Relay<'_> {
+    #[inline]
+    pub(super) fn has_unsettled_business(&self) -> bool {
+        let effects = Effects::SEQUENCES | Effects::OPAQUE | Effects::HOLDINGS | Effects::TAINTS | Effects::LISTENS;
+        let is_dirty =
+            self.footprint.may_have(effects | Effects::UNSURE_SETTINGS) || !self.footprint.verdict.settings.is_empty();
+        (is_dirty || self.pin.is_some()) && self.client.pool.config.pool.mode != Mode::Session
+    }
+
+    #[inline]
+    pub(super) fn keeps_backend(&self) -> bool {
+        let is_pinned = self.pin.as_ref().is_some_and(|pin| pin.reason().is_some());
+        let is_session = self.client.pool.config.pool.mode == Mode::Session
+            && !matches!(self.flow.preamble, super::Preamble::Failed(_));
+        is_pinned || is_session || self.flow.long_unnamed == Some(false)
+    }
+
+    pub(super) fn holds_temporary_objects(&self) -> bool {
+        self.pin.as_ref().is_some_and(|pin| pin.reason() == Some(PinReason::TemporaryObject))
+    }
+
+    /// Gets ready for the next transaction of a client that keeps its backend.
+    pub(super) fn rest(&mut self) {
+        if self.footprint.has(Effects::TAINTS) {
+            self.spoiled = Some("it holds state that cannot be reset");
+        }
+        self.footprint.reset();
+        (self.flow.has_worked, self.flow.has_run) = (false, false);
+        self.lease.backend.statements.tidy();
+    }
+
+    pub(super) async fn settle(&mut self) -> Result<(), Exit> {
+        let pool = self.client.pool.clone();
+        self.footprint.resolve(&pool).await;
+        if self.footprint.has(Effects::DDL) {
+            pool.site.catalog.invalidate();
+        }
+        let mut inquiry = self.inquiry();
+        let outcome = self.ask(&mut inquiry).await.inspect_err(|_| self.is_broken = true)?;
+        self.carry_settings(&inquiry, &outcome);
+        self.client
+            .session
+            .sequences
+            .record(rows(&outcome, "last").flat_map(|row| ["last"].into_iter().chain(row.iter().map(|word| &**word))));
+        outcome.notices.iter().for_each(|notice| self.client.session.sequences.record_notice(notice));
+        let listens = inquiry.channels && self.carry_channels(&outcome).await?;
+        self.update_pin(&inquiry, &outcome, listens);
+        Ok(())
+    }
+
+    fn inquiry(&mut self) -> Inquiry {
+        let holdings = self.footprint.has(Effects::OPAQUE | Effects::HOLDINGS);
+        if holdings && self.holds_temporary_objects() {
+            self.footprint.add_opaque();
+        }
+        let (footprint, session) = (&self.footprint, &self.client.session);
+        let is_opaque = footprint.has(Effects::OPAQUE);
+        let mut settings = footprint.verdict.settings.clone();
+        // After an error, a setting may be one that this user can read but not set, and so could not be replayed.
+        let scans_settings =
+            is_opaque || footprint.has(Effects::UNSURE_SETTINGS) || (footprint.has_failed && !settings.is_empty());
+        if scans_settings {
+            let unlisted = session.settings.names().filter(|name| name.contains('.') || *name == "statement_timeout");
+            settings.extend(unlisted.chain(IDENTITY).map(Box::from));
+            settings.sort_unstable();
+            settings.dedup();
+        }
+        let is_sure =
+            !footprint.has_failed && !footprint.sequence_shapes.iter().any(|shape| shape.skips_sequences.load(Relaxed));
+        let custom = match footprint.sets.as_ref().map(|(_, sql)| sql.lone()) {
+            Some([Lone::Set { name, .. }]) if name.contains('.') && !scans_settings => Some(name.clone()),
+            _ => None,
+        };
+        Inquiry {
+            harvest: match footprint.has(Effects::SEQUENCES | Effects::OPAQUE) {
+                false => Harvest::None,
+                true if is_sure && Sequences::quick_query(&footprint.verdict).is_some() => Harvest::Quick,
+                true => Harvest::Careful,
+            },
+            settings,
+            scans_settings,
+            custom: custom.filter(|name| self.client.pool.known_settings.is_free_form(name, Instant::now()).is_none()),
+            holdings,
+            channels: holdings || footprint.has(Effects::LISTENS),
+        }
+    }
+
+    async fn ask(&mut self, inquiry: &mut Inquiry) -> Result<Outcome, Failure> {
+        loop {
+            let query = self.query_for(inquiry);
+            if query.is_empty() {
+                return Ok(Outcome::default());
+            }
+            let outcome = self.run_own(&query).await?;
+            for notification in &outcome.notifications {
+                if self.is_news(Message(notification).body()) {
+                    self.client.wire.output.push(notification);
+                }
+            }
+            inquiry.harvest = match (&outcome.error, inquiry.harvest) {
+                (None, _) | (_, Harvest::None) => return outcome.succeeded(),
+                (_, Harvest::Quick) => {
+                    self.footprint.sequence_shapes.iter().for_each(|shape| shape.skips_sequences.store(true, Relaxed));
+                    Harvest::Careful
+                }
+                // Without PL/pgSQL the values are lost, and asking for them is an error.
+                (_, Harvest::Careful) => {
+                    (self.client.session.sequences, self.footprint.needs_scrub) = (Sequences::default(), true);
+                    Harvest::None
+                }
+            };
+        }
+    }
+
+    /// One round trip. What changes the backend comes last, so that the query can be repeated if it fails.
+    fn query_for(&mut self, inquiry: &Inquiry) -> String {
+        let mut query = String::new();
+        let mut add = |statement: &str| _ = write!(query, "{statement};");
+        let value_of = |name| quote::encoded(&format!("pg_catalog.current_setting({name}, true)"));
+        for (index, name) in inquiry.settings.iter().map(|name| quote::literal(name.as_bytes())).enumerate() {
+            add(&format!(
+                "SELECT 'named', {index}, v FROM (SELECT {} OFFSET 0) s(v) WHERE v IS NOT NULL",
+                value_of(name)
+            ));
+        }
+        if inquiry.scans_settings && inquiry.settings.iter().any(|name| &**name == "statement_timeout") {
+            add("SET LOCAL statement_timeout = 0");
+        }
+        if inquiry.scans_settings {
+            let custom: Vec<_> = inquiry.settings.iter().map(|name| quote::literal(name.as_bytes())).collect();
+            add(&format!(
+                "SELECT 'scanned', pg_catalog.lower(name), source, {} FROM pg_catalog.pg_show_all_settings() \
+                 WHERE source {EQUALS} 'session' OR pg_catalog.lower(name) {EQUALS} ANY (ARRAY[{}])",
+                value_of("name".into()),
+                custom.join(", ")
+            ));
+        }
+        if let Some(name) = inquiry.custom.as_ref().map(|name| quote::literal(name.as_bytes())) {
+            add(&format!(
+                "SELECT 'defined' FROM pg_catalog.pg_show_all_settings() WHERE pg_catalog.lower(name) {EQUALS} {name}"
+            ));
+        }
+        match inquiry.harvest {
+            Harvest::None => {}
+            Harvest::Quick => add(&Sequences::quick_query(&self.footprint.verdict).unwrap_or_default()),
+            Harvest::Careful => add(&self.client.session.sequences.careful_query(&self.footprint.verdict)),
+        }
+        if inquiry.holdings {
+            for (reason, source) in HOLDINGS {
+                add(&format!(
+                    "SELECT '{}' FROM {} LIMIT 1",
+                    reason.label(),
+                    source.replace(" = ", &format!(" {EQUALS} "))
+                ));
+            }
+            let is_ours = format!("pg_catalog.starts_with(name, '{}')", SlotName::prefix());
+            add(&format!(
+                "SELECT 'slots', pg_catalog.count(*) FROM pg_catalog.pg_prepared_statement() WHERE {is_ours}"
+            ));
+            add(&format!(
+                "SELECT 'statement', {} FROM pg_catalog.pg_prepared_statement() WHERE NOT {is_ours}",
+                quote::encoded("name")
+            ));
+        }
+        if inquiry.channels {
+            add(&format!("SELECT 'channel', {} FROM pg_catalog.pg_listening_channels() c", quote::encoded("c")));
+            if self.client.shares_listening() {
+                add("UNLISTEN *");
+            }
+        }
+        // If the client may keep the backend, its values stay there for now.
+        if inquiry.harvest != Harvest::None && !inquiry.holdings && self.pin.is_none() {
+            add("DISCARD SEQUENCES");
+        } else {
+            self.footprint.needs_scrub |= inquiry.harvest != Harvest::None || self.footprint.has(Effects::OPAQUE);
+        }
+        query
+    }
+
+    fn carry_settings(&mut self, inquiry: &Inquiry, outcome: &Outcome) {
+        if inquiry.settings.is_empty() {
+            return;
+        }
+        let (session, pool) = (&mut self.client.session, &self.client.pool);
+        let startup = &session.startup.settings;
+        let mut changes: Vec<(&str, Option<Vec<u8>>)> = Vec::new();
+        if inquiry.scans_settings {
+            // Whatever the scan does not find has been reset.
+            changes.extend(session.settings.names().map(|name| (name, startup.get(name).map(Vec::from))));
+        }
+        let scanned: Vec<_> = rows(outcome, "scanned").filter_map(|row| <&[String; 3]>::try_from(row).ok()).collect();
+        for row in rows(outcome, "named") {
+            let (Some(name), Some(value)) =
+                (row[0].parse().ok().and_then(|index: usize| inquiry.settings.get(index)), quote::decode(&row[1]))
+            else {
+                continue;
+            };
+            let is_default = match &**name {
+                "role" => value == b"none",
+                "session_authorization" => value == pool.login.user.as_bytes(),
+                _ => value.is_empty() && name.contains('.'),
+            };
+            let is_scanned = scanned.iter().any(|row| row[0] == **name) && &**name != "statement_timeout";
+            if !inquiry.scans_settings || !is_scanned {
+                changes.push((name, Some(value).filter(|_| !is_default)));
+            }
+        }
+        let has_own_timeout = inquiry.settings.iter().any(|name| &**name == "statement_timeout");
+        for [name, source, value] in scanned {
+            let is_carried = !matches!(
+                &**name,
+                "transaction_isolation" | "transaction_read_only" | "transaction_deferrable" | "seed"
+            );
+            if source == "session" && is_carried && !(has_own_timeout && name == "statement_timeout") {
+                changes.push((name, quote::decode(value)));
+            }
+        }
+        let settings = session.settings.with(changes.iter().map(|(name, value)| (*name, value.as_deref())));
+
+        if let Some((text, sql)) =
+            self.footprint.sets.take().filter(|_| self.footprint.statements == 1 && !self.footprint.has_failed)
+        {
+            let outcome_of = |lone: &Lone| {
+                let Lone::Set { name, .. } = lone else { return None };
+                Some(SetOutcome { name: name.clone(), value: settings.get(name)?.into() })
+            };
+            let outcomes: Option<_> = sql.lone().iter().map(outcome_of).collect();
+            outcomes.into_iter().for_each(|outcomes| pool.known_settings.learn(&text, &session.settings, outcomes));
+            inquiry
+                .custom
+                .iter()
+                .for_each(|name| pool.known_settings.learn_form(name, rows(outcome, "defined").count() == 0));
+        }
+        // Code that reset a setting has left the server's default, where the client expects its startup value.
+        self.footprint.needs_scrub |= inquiry.scans_settings && self.footprint.has(Effects::OPAQUE);
+        self.lease.backend.applied = Some(settings.clone());
+        session.settings = settings;
+    }
+
+    /// Moves the backend's channels to the shared connection. Returns whether some had to stay.
+    async fn carry_channels(&mut self, outcome: &Outcome) -> Result<bool, Exit> {
+        let mut added = Vec::new();
+        for channel in decoded(outcome, "channel") {
+            let marker = channel.strip_prefix(SlotName::prefix().as_bytes());
+            match marker
+                .and_then(|index| self.footprint.unlistens.get(str::from_utf8(index).ok()?.parse::<usize>().ok()?))
+            {
+                Some(unlistened) => self.client.stop_listening(unlistened.as_deref()),
+                None => added.push(channel),
+            }
+        }
+        if !self.client.shares_listening() {
+            return Ok(!added.is_empty());
+        }
+        // The client's ReadyForQuery is waiting in its output, and must not go before this is done.
+        let reply = std::mem::take(&mut self.client.wire.output);
+        let subscribed = self.client.listen(added).await;
+        self.client.wire.output = reply;
+        subscribed?.map_err(|error| Exit::Fatal(error.into_fatal()))?;
+        Ok(false)
+    }
+
+    fn update_pin(&mut self, inquiry: &Inquiry, outcome: &Outcome, listens: bool) {
+        let statements = &self.lease.backend.statements;
+        if rows(outcome, "slots").any(|row| row[0].parse().is_ok_and(|slots: usize| slots < statements.count())) {
+            self.spoiled = Some("opaque code deallocated its statements");
+        }
+        let before = self.pin.as_ref().and_then(|pin| pin.reason());
+        let is_hidden = self.footprint.has(Effects::TAINTS) || before == Some(PinReason::HiddenState);
+        let held = HOLDINGS.iter().map(|holding| holding.0).find(|reason| rows(outcome, reason.label()).count() > 0);
+        let has_unknown = decoded(outcome, "statement").any(|name| !statements.borrowed.contains_key(&name[..]));
+        let reason = (is_hidden.then_some(PinReason::HiddenState))
+            .or(if inquiry.holdings { held.or(has_unknown.then_some(PinReason::PreparedStatement)) } else { before })
+            .or(listens.then_some(PinReason::Listen));
+        match reason {
+            Some(reason) => self.pin.get_or_insert_with(|| self.client.pool.pin()).confirm(reason),
+            None => self.pin = None,
+        }
+    }
+}

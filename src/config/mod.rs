@@ -1,0 +1,10 @@
+//! The settings: their schema and defaults, and reading them from a file or a URL.
+
+mod load;
+mod schema;
+mod url;
+mod value;
+
+pub use load::{Config, Database};
+pub use schema::*;
+pub use value::{Listen, LogFormat, Mode, Password};

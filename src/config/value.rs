@@ -1,0 +1,281 @@
+//! Single values, as people write them: with units, in any letter case, and with `${NAME}` from the environment.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::de::{self, Deserialize, Deserializer, Visitor};
+
+use crate::protocol::scram::Verifier;
+
+pub trait Value: Sized + Clone {
+    fn parse(text: &str) -> Result<Self, String>;
+}
+
+/// A value in a file.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Given<T>(pub T);
+
+impl<'de, T: Value> Deserialize<'de> for Given<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_string(Scalars(PhantomData)).map(|mut one| Self(one.remove(0)))
+    }
+}
+
+/// One value or a list of them.
+#[derive(Clone, Debug)]
+pub struct List<T>(pub Vec<T>);
+
+impl<'de, T: Value> Deserialize<'de> for List<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Scalars(PhantomData)).map(Self)
+    }
+}
+
+struct Scalars<T>(PhantomData<T>);
+
+impl<'de, T: Value> Visitor<'de> for Scalars<T> {
+    type Value = Vec<T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("text, such as 127.0.0.1:6432")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Vec<T>, E> {
+        let text = expand(text, |name| std::env::var(name).ok()).map_err(E::custom)?;
+        Ok(vec![T::parse(&text).map_err(E::custom)?])
+    }
+
+    fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<Vec<T>, A::Error> {
+        std::iter::from_fn(|| items.next_element().transpose()).map(|item| item.map(|Given(value)| value)).collect()
+    }
+}
+
+// YAML would take the braces of an unquoted `${NAME}` inside `{…}` for its own, so these stand in while it is parsed.
+const OPEN: char = '\u{e000}';
+const CLOSE: char = '\u{e001}';
+
+/// Marks each `${…}` in a file for `expand`. `$${` is a literal `${`.
+pub fn mark_references(source: &str) -> String {
+    let (mut marked, mut rest) = (String::new(), source);
+    while let Some((before, after)) = rest.split_once("${") {
+        marked += before;
+        rest = after;
+        if before.ends_with('$') {
+            marked.push('{');
+        } else if let Some((reference, after)) = after.split_once('}').filter(|(inside, _)| !inside.contains('\n')) {
+            marked += &format!("{OPEN}{reference}{CLOSE}");
+            rest = after;
+        } else {
+            marked += "${";
+        }
+    }
+    marked + rest
+}
+
+fn expand(text: &str, lookup: impl Fn(&str) -> Option<String>) -> Result<String, String> {
+    let (mut expanded, mut rest) = (String::new(), text);
+    while let Some((before, after)) = rest.split_once(OPEN) {
+        let (reference, after) = after.split_once(CLOSE).ok_or("put a value with ${…} in quotes")?;
+        let value = match reference.split_once(":-") {
+            Some((name, default)) => lookup(name).filter(|value| !value.is_empty()).unwrap_or(default.into()),
+            None => lookup(reference).ok_or(format!("the environment variable {reference} is not set"))?,
+        };
+        expanded += &(before.to_string() + &value);
+        rest = after;
+    }
+    Ok(expanded + rest)
+}
+
+impl Value for String {
+    fn parse(text: &str) -> Result<Self, String> {
+        if text.contains('\0') { Err("a value cannot contain a NUL".into()) } else { Ok(text.into()) }
+    }
+}
+
+impl Value for PathBuf {
+    fn parse(text: &str) -> Result<Self, String> {
+        Ok(text.into())
+    }
+}
+
+impl<T: Value> Value for Option<T> {
+    fn parse(text: &str) -> Result<Self, String> {
+        let is_absent = ["unlimited", "off", "none"].iter().any(|word| text.eq_ignore_ascii_case(word));
+        if is_absent { Ok(None) } else { T::parse(text).map(Some) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Auto<T>(pub Option<T>);
+
+impl<T: Value> Value for Auto<T> {
+    fn parse(text: &str) -> Result<Self, String> {
+        if text.eq_ignore_ascii_case("auto") { Ok(Self(None)) } else { T::parse(text).map(Some).map(Self) }
+    }
+}
+
+macro_rules! whole_numbers {
+    ($($kind:ty: $expected:literal),*) => {$(
+        impl Value for $kind {
+            fn parse(text: &str) -> Result<Self, String> {
+                text.trim().replace('_', "").parse().map_err(|_| format!("`{text}` is not {}", $expected))
+            }
+        }
+    )*};
+}
+
+whole_numbers!(
+    usize: "a whole number",
+    NonZeroUsize: "a whole number above zero",
+    NonZeroU32: "a whole number above zero",
+    NonZeroU16: "a port from 1 to 65535"
+);
+
+impl Value for f64 {
+    fn parse(text: &str) -> Result<Self, String> {
+        let number = text.trim().replace('_', "").parse().ok().filter(|number| (0.0..=1e9).contains(number));
+        number.ok_or(format!("`{text}` is not a number from 0 to 1000000000"))
+    }
+}
+
+/// A rate per second.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct PerSecond(pub f64);
+
+impl Value for PerSecond {
+    fn parse(text: &str) -> Result<Self, String> {
+        let rate = f64::parse(text).ok().filter(|&rate| rate >= 0.001).map(Self);
+        rate.ok_or(format!("`{text}` is not a rate: give a number per second, at least 0.001, or `unlimited`"))
+    }
+}
+
+impl Value for Duration {
+    fn parse(text: &str) -> Result<Self, String> {
+        const TEN_YEARS: Duration = Duration::from_secs(10 * 365 * 86_400);
+        let duration = humantime::parse_duration(&text.to_lowercase()).ok().filter(|&duration| duration <= TEN_YEARS);
+        duration.ok_or(format!("`{text}` is not a duration: give a number and a unit, such as 250ms, 15s or 1h"))
+    }
+}
+
+fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
+    let found = choices.iter().find(|(name, _)| text.trim().eq_ignore_ascii_case(name)).map(|choice| choice.1);
+    let names: Vec<_> = choices.iter().map(|choice| choice.0).collect();
+    found.ok_or(format!("`{text}` is not one of {}", names.join(", ")))
+}
+
+impl Value for bool {
+    fn parse(text: &str) -> Result<Self, String> {
+        choice(text, &[("true", true), ("false", false), ("yes", true), ("no", false), ("on", true), ("off", false)])
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Transaction,
+    Session,
+    Statement,
+}
+
+impl Value for Mode {
+    fn parse(text: &str) -> Result<Self, String> {
+        choice(text, &[("transaction", Self::Transaction), ("session", Self::Session), ("statement", Self::Statement)])
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+impl Value for LogFormat {
+    fn parse(text: &str) -> Result<Self, String> {
+        choice(text, &[("text", Self::Text), ("json", Self::Json)])
+    }
+}
+
+impl Value for tracing::Level {
+    fn parse(text: &str) -> Result<Self, String> {
+        choice(text, &[("error", Self::ERROR), ("warn", Self::WARN), ("info", Self::INFO), ("debug", Self::DEBUG)])
+    }
+}
+
+impl Value for SocketAddr {
+    fn parse(text: &str) -> Result<Self, String> {
+        let address = text.trim().replacen("*:", "0.0.0.0:", 1).to_socket_addrs().ok().and_then(Iterator::min);
+        address.ok_or(format!("`{text}` is not an address with a port, such as 127.0.0.1:6432"))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Listen {
+    Tcp(SocketAddr),
+    /// The folder for a Unix socket.
+    Unix(PathBuf),
+}
+
+impl Value for Listen {
+    fn parse(text: &str) -> Result<Self, String> {
+        if text.contains('/') { Ok(Self::Unix(text.into())) } else { SocketAddr::parse(text).map(Self::Tcp) }
+    }
+}
+
+impl std::str::FromStr for Listen {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Self::parse(text)
+    }
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub enum Password {
+    Plain(String),
+    Scram(Verifier),
+}
+
+impl fmt::Debug for Password {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("Password(hidden)")
+    }
+}
+
+impl Value for Password {
+    fn parse(text: &str) -> Result<Self, String> {
+        let is_md5 = text.len() == 35 && text.starts_with("md5") && text[3..].bytes().all(|b| b.is_ascii_hexdigit());
+        if text.is_empty() {
+            Err("the password is empty".into())
+        } else if is_md5 {
+            Err("an md5 verifier cannot serve a SCRAM login: give the password or its SCRAM verifier".into())
+        } else if text.starts_with("SCRAM-SHA-256$") {
+            Verifier::parse(text).map(Self::Scram).ok_or("the SCRAM verifier is incomplete".into())
+        } else {
+            String::parse(text).map(Self::Plain)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn expanded(text: &str) -> Result<String, String> {
+        expand(&mark_references(text), |name| (name == "SET").then(|| "a${B}: #c".into()))
+    }
+
+    #[test]
+    fn the_environment_is_read_as_text_and_only_once() {
+        assert_eq!(expanded("${SET}/${UNSET:-d}/$${e}/$f").unwrap(), "a${B}: #c/d/${e}/$f");
+        assert_eq!(expanded("${UNSET}").unwrap_err(), "the environment variable UNSET is not set");
+    }
+
+    #[test]
+    fn a_duration_needs_its_unit_in_any_case() {
+        assert_eq!(Duration::parse("10M"), Ok(Duration::from_secs(600)));
+        assert!(Duration::parse("15").is_err());
+    }
+}

@@ -1,0 +1,112 @@
+//! The relay's threads, each with an event loop of its own.
+//!
+//! Waking another thread costs more than relaying a request, so clients share as few threads as can carry them, and
+//! spread out only when those are busy. Pools are shared by all.
+
+use std::cell::Cell;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use rustix::time::{ClockId, clock_gettime};
+use tokio::runtime::{Builder, Handle, Runtime};
+
+const PERIOD: Duration = Duration::from_millis(250);
+/// In cores for each thread in use.
+const SPREAD_ABOVE: f64 = 0.8;
+const GATHER_BELOW: f64 = 0.5;
+
+thread_local! {
+    static CURRENT: Cell<u16> = const { Cell::new(0) };
+}
+
+pub fn current() -> u16 {
+    CURRENT.get()
+}
+
+pub struct Threads {
+    handles: Vec<Handle>,
+    in_use: AtomicUsize,
+    /// CPU time used since the last period, in microseconds.
+    spent: AtomicU64,
+}
+
+impl Threads {
+    pub fn runtime() -> io::Result<Runtime> {
+        // Blocking threads hash passwords and resolve names.
+        Builder::new_current_thread().enable_all().max_blocking_threads(4).build()
+    }
+
+    /// The calling thread, which must be running a `runtime`, becomes the first of `count`.
+    pub fn start(count: usize) -> io::Result<Arc<Self>> {
+        let mut handles = vec![Handle::current()];
+        for index in 1..u16::try_from(count).unwrap_or(u16::MAX) {
+            let runtime = Self::runtime()?;
+            handles.push(runtime.handle().clone());
+            std::thread::Builder::new().name(format!("relay-{index}")).spawn(move || {
+                CURRENT.set(index);
+                runtime.block_on(std::future::pending::<()>());
+            })?;
+        }
+        let threads = Arc::new(Self { handles, in_use: AtomicUsize::new(1), spent: AtomicU64::new(0) });
+        if count > 1 {
+            threads.handles.iter().for_each(|handle| drop(handle.spawn(threads.clone().measure())));
+            tokio::spawn(threads.clone().balance());
+        }
+        Ok(threads)
+    }
+
+    /// The thread that the client with this number belongs on, unless it is this one.
+    #[inline]
+    pub fn better_home(&self, number: usize) -> Option<&Handle> {
+        let home = match self.in_use.load(Relaxed) {
+            1 => 0,
+            in_use => number % in_use,
+        };
+        (home != usize::from(current())).then(|| &self.handles[home])
+    }
+
+    async fn measure(self: Arc<Self>) {
+        let mut before = Duration::ZERO;
+        loop {
+            let total = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or(before);
+            self.spent.fetch_add(total.saturating_sub(before).as_micros() as u64, Relaxed);
+            before = total;
+            tokio::time::sleep(PERIOD / 5).await;
+        }
+    }
+
+    async fn balance(self: Arc<Self>) {
+        let gauge = metrics::gauge!("pgsluice_threads_in_use");
+        loop {
+            let start = Instant::now();
+            tokio::time::sleep(PERIOD).await;
+            let cores = Duration::from_micros(self.spent.swap(0, Relaxed)).div_duration_f64(start.elapsed());
+            let in_use = threads_for(cores, self.in_use.load(Relaxed)).min(self.handles.len());
+            self.in_use.store(in_use, Relaxed);
+            gauge.set(in_use as f64);
+        }
+    }
+}
+
+fn threads_for(cores: f64, in_use: usize) -> usize {
+    if cores > SPREAD_ABOVE * in_use as f64 {
+        in_use + in_use.div_ceil(2)
+    } else if cores < GATHER_BELOW * (in_use - 1) as f64 {
+        in_use - 1
+    } else {
+        in_use
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::threads_for;
+
+    #[test]
+    fn threads_are_added_when_busy_and_given_up_well_below_that() {
+        assert_eq!([0.0, 0.7, 0.9].map(|cores| threads_for(cores, 1)), [1, 1, 2]);
+        assert_eq!([0.4, 0.9, 1.7].map(|cores| threads_for(cores, 2)), [1, 2, 3]);
+    }
+}

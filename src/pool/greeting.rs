@@ -1,0 +1,171 @@
+//! What a client is told at login, without leasing a backend.
+//!
+//! The pool's login is tried afresh on the server about twice a minute while clients keep arriving, so that a revoked
+//! one stops working, and changed defaults show. While the server cannot be reached, the last answer stands.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use quick_cache::sync::Cache;
+use tokio::time::{timeout, timeout_at};
+
+use super::Pool;
+use crate::admission::Refusal;
+use crate::backend::Failure;
+use crate::protocol::{PgError, Reported};
+use crate::server::Identity;
+use crate::session::{Greeting, Settings};
+
+const REFRESH_AGE: Duration = Duration::from_secs(25);
+const MAX_AGE: Duration = Duration::from_secs(50);
+/// A login that has an older answer to fall back on waits this long for a new one.
+const PATIENCE: Duration = Duration::from_secs(2);
+const MAX_GREETINGS: u64 = 256;
+
+pub(super) struct Greetings {
+    /// What the server reports with no startup settings, and when it accepted the login, unless that is in doubt.
+    base: Mutex<Option<(Reported, Option<Instant>)>>,
+    by_settings: Cache<Settings, Arc<Greeting>>,
+    /// Its holder asks the server; the rest use the answer.
+    turn: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Default for Greetings {
+    fn default() -> Self {
+        let by_settings = Cache::with_weighter(8, MAX_GREETINGS, quick_cache::UnitWeighter);
+        Self { base: Mutex::default(), by_settings, turn: Arc::default() }
+    }
+}
+
+impl Greetings {
+    /// The next login must be put to the server.
+    pub fn revoke(&self) {
+        self.base.lock().iter_mut().for_each(|base| base.1 = None);
+    }
+
+    fn is_younger_than(&self, age: Duration) -> bool {
+        self.base.lock().as_ref().and_then(|base| base.1).is_some_and(|at| at.elapsed() < age)
+    }
+
+    /// Applications often name each connection, and any plain name is valid, so the name takes no asking.
+    fn known(&self, settings: &Settings) -> Option<Arc<Greeting>> {
+        self.by_settings.get(settings).or_else(|| {
+            let mut reported = self.by_settings.get(&settings.anonymous())?.reported.clone();
+            reported.replace("application_name", settings.application_name());
+            let greeting = Arc::new(Greeting { settings: settings.clone(), reported });
+            self.by_settings.insert(settings.clone(), greeting.clone());
+            Some(greeting)
+        })
+    }
+
+    /// The best that can be said without the server. Settings that it would reject fail at the first statement.
+    fn last_known(&self, settings: &Settings) -> Option<Arc<Greeting>> {
+        self.known(settings).or_else(|| {
+            let mut reported = self.base.lock().as_ref()?.0.clone();
+            // A DateStyle may be partial, and drivers check the report.
+            settings
+                .values()
+                .filter(|pair| pair.0 != "datestyle")
+                .for_each(|(name, value)| reported.replace(name, value));
+            Some(Arc::new(Greeting { settings: settings.clone(), reported }))
+        })
+    }
+}
+
+impl Pool {
+    pub async fn greet(self: &Arc<Self>, settings: &Settings) -> Result<Arc<Greeting>, PgError> {
+        let (greetings, server) = (&self.greetings, &self.site.server);
+        if let Some(greeting) = greetings.known(settings).filter(|_| greetings.is_younger_than(MAX_AGE)) {
+            if !greetings.is_younger_than(REFRESH_AGE)
+                && let Ok(turn) = greetings.turn.clone().try_lock_owned()
+            {
+                let (pool, settings) = (self.clone(), settings.clone());
+                tokio::spawn(async move { (pool.ask_server(&settings, 0).await.is_ok(), turn) });
+            }
+            return Ok(greeting);
+        }
+        let deadline = self.deadline(Instant::now());
+        let mut failures = 0;
+        loop {
+            let fallback = greetings.last_known(settings);
+            match (server.share(Instant::now()), &fallback) {
+                (_, Some(greeting)) if !server.is_answering() => return Ok(greeting.clone()),
+                (Err(trouble), None) if !server.is_answering() => {
+                    return Err(self.refuse(Refusal::BreakerOpen(trouble)).into_fatal());
+                }
+                _ => {}
+            }
+            // In a task of its own, so that a client that leaves does not break off what others wait for.
+            let (pool, wanted) = (self.clone(), settings.clone());
+            let mut asking = tokio::spawn(async move {
+                let _turn = pool.greetings.turn.lock().await;
+                pool.ask_server(&wanted, failures).await
+            });
+            let answer = loop {
+                match timeout_at(deadline.into(), timeout(PATIENCE, &mut asking)).await {
+                    Ok(Ok(answer)) => break answer.ok(),
+                    Ok(Err(_)) if server.is_answering() => {}
+                    _ => break None,
+                }
+            };
+            match (answer, fallback) {
+                (Some(Ok(Some(greeting))), _) => return Ok(greeting),
+                (Some(Err(failure)), _) if failure.refusal().is_some() => return Err(failure.into_fatal()),
+                // The server is full, which says nothing against the login.
+                (Some(Err(_)), Some(greeting)) => return Ok(greeting),
+                _ if Instant::now() >= deadline => {
+                    return Err(self.refuse(Refusal::WaitedTooLong("a first connection to the server")).into_fatal());
+                }
+                _ => failures += 1,
+            }
+            asking.abort();
+        }
+    }
+
+    async fn ask_server(
+        self: &Arc<Self>,
+        settings: &Settings,
+        failures: u32,
+    ) -> Result<Option<Arc<Greeting>>, Failure> {
+        let (greetings, service) = (&self.greetings, &self.site.service);
+        let is_verified = greetings.is_younger_than(REFRESH_AGE);
+        if let Some(greeting) = greetings.known(settings).filter(|_| is_verified) {
+            return Ok(Some(greeting));
+        }
+        if failures > 0 {
+            self.site.server.pace_connect(failures).await;
+        }
+        let identity = if is_verified { Identity::ThisUser } else { Identity::FreshLogin };
+        let errand = service.errand(&self.login, identity).await;
+        let mut errand =
+            errand.inspect_err(|failure| failure.refusal().into_iter().for_each(|_| greetings.revoke()))?;
+        if !is_verified {
+            *greetings.base.lock() = Some((errand.backend().reported.clone(), Some(Instant::now())));
+            greetings.by_settings.clear();
+        }
+        let settings_asked = settings.anonymous();
+        let script = settings_asked.replay(Some(&Settings::default()));
+        let mut reported = errand.backend().reported.clone();
+        if !script.is_empty() {
+            // Timeouts go last, since a short one could cancel the statements after it.
+            let (timeouts, rest): (Vec<_>, Vec<_>) = script.into_iter().partition(|set| set.contains("_timeout\""));
+            let outcome = errand.run(&format!("BEGIN; {}", [rest, timeouts].concat().join("; "))).await?;
+            reported = errand.backend().reported.clone();
+            while errand.run("ROLLBACK").await?.error.is_some() {}
+            outcome.succeeded()?;
+        }
+        greetings.by_settings.insert(settings_asked.clone(), Arc::new(Greeting { settings: settings_asked, reported }));
+
+        // An empty pool is about to need a backend, and this one is as good as new.
+        let mut state = self.state.lock();
+        if state.open == 0
+            && !is_verified
+            && let Some(backend) = errand.into_backend()
+        {
+            state.open += 1;
+            self.take_in(&mut state, backend);
+        }
+        Ok(greetings.known(settings))
+    }
+}

@@ -1,0 +1,186 @@
+//! One PostgreSQL host: its health and breaker, the pace of connects to it, and the service connections.
+
+mod calls;
+mod monitor;
+mod service;
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+pub use calls::Meter;
+use metrics::{Counter, counter};
+use parking_lot::Mutex;
+pub use service::{Identity, Service};
+
+use crate::admission::{Backoff, Breaker, BreakerState, Gate, RetryBudget, Trouble};
+use crate::backend::{Backend, Failure, Login};
+use crate::config::{BackoffConfig, BreakerConfig, ConnectsConfig, Database};
+use crate::net::Address;
+
+/// A server that takes longer than this over a health check or a login is not well.
+const SLOW_CHECK: Duration = Duration::from_secs(1);
+
+/// The settings that belong to a server. Databases that agree on them share it.
+#[derive(Clone, PartialEq)]
+pub struct ServerConfig {
+    pub address: Address,
+    breaker: BreakerConfig,
+    connects: ConnectsConfig,
+    backoff: BackoffConfig,
+    retry_budget: f64,
+}
+
+impl From<&Database> for ServerConfig {
+    fn from(database: &Database) -> Self {
+        Self {
+            address: Address::new(&database.host, database.port),
+            breaker: database.breaker.clone(),
+            connects: database.admission.connects.clone(),
+            backoff: database.admission.backoff.clone(),
+            retry_budget: database.admission.retry_budget,
+        }
+    }
+}
+
+pub struct Server {
+    pub config: ServerConfig,
+    connects: Option<Gate>,
+    retries: Mutex<RetryBudget>,
+    breaker: Mutex<Breaker>,
+    /// The breaker is closed. Spares the hot path the lock.
+    is_closed: AtomicBool,
+    /// Work has arrived since the monitor last looked.
+    is_busy: AtomicBool,
+    calls: Arc<calls::Calls>,
+    /// Where health checks are made.
+    checked_through: Mutex<Weak<Service>>,
+    connected: Counter,
+    connect_failures: Counter,
+    connect_retries: Counter,
+}
+
+impl Server {
+    pub fn start(config: ServerConfig) -> Arc<Self> {
+        let (now, name) = (Instant::now(), config.address.to_string());
+        let labels = [("server", name.clone())];
+        let server = Arc::new(Self {
+            connects: config.connects.bucket().map(|rate| Gate::new("admission.connects", &name, rate, usize::MAX)),
+            retries: Mutex::new(RetryBudget::new(config.retry_budget, now)),
+            breaker: Mutex::new(Breaker::new(config.breaker.enabled.then_some(config.breaker.trip_after), now)),
+            is_closed: AtomicBool::new(true),
+            is_busy: AtomicBool::new(false),
+            calls: Arc::new(calls::Calls::new(config.breaker.slow_call.0, now)),
+            checked_through: Mutex::default(),
+            connected: counter!("pgsluice_connects_total", &labels),
+            connect_failures: counter!("pgsluice_connect_failures_total", &labels),
+            connect_retries: counter!("pgsluice_connect_retries_total", &labels),
+            config,
+        });
+        tokio::spawn(monitor::watch(server.clone()));
+        server
+    }
+
+    /// How much of each pool may be in use, or why none may.
+    #[inline]
+    pub fn share(&self, now: Instant) -> Result<f64, Trouble> {
+        if self.is_closed.load(Relaxed) {
+            return Ok(1.0);
+        }
+        let breaker = self.breaker.lock();
+        match breaker.state() {
+            BreakerState::Open(trouble) => Err(trouble),
+            _ => Ok(breaker.share(now)),
+        }
+    }
+
+    /// False while the server is down, silent, or behind an open breaker.
+    pub fn is_available(&self) -> bool {
+        let breaker = self.breaker.lock();
+        breaker.is_healthy() && !matches!(breaker.state(), BreakerState::Open(_))
+    }
+
+    /// False while the server is down or silent.
+    pub fn is_answering(&self) -> bool {
+        self.breaker.lock().is_healthy()
+    }
+
+    /// Keeps health checks going.
+    #[inline]
+    pub fn note_work(&self) {
+        if !self.is_busy.load(Relaxed) {
+            self.is_busy.store(true, Relaxed);
+        }
+    }
+
+    pub fn meter(&self) -> Meter {
+        self.calls.meter()
+    }
+
+    fn backoff(&self, attempt: u32) -> Duration {
+        Backoff::from(&self.config.backoff).delay(attempt, rand::random())
+    }
+
+    /// Waits until a connect may be tried, after so many have failed in a row.
+    pub async fn pace_connect(&self, failures: u32) {
+        if let Some(attempt) = failures.checked_sub(1) {
+            tokio::time::sleep(self.backoff(attempt)).await;
+            let start = self.retries.lock().book_retry(Instant::now());
+            tokio::time::sleep_until(start.into()).await;
+            self.connect_retries.increment(1);
+        } else {
+            self.retries.lock().first_try();
+        }
+        if let Some(gate) = &self.connects {
+            // Pools bound the number of connects that wait, and their clients have deadlines of their own.
+            while gate.pass(Instant::now() + Duration::from_secs(3600)).await.is_err() {}
+        }
+    }
+
+    /// Connects now; `pace_connect` comes first.
+    pub async fn connect(&self, login: &Login, parameters: &[(&str, &[u8])]) -> Result<Backend, Failure> {
+        let connected = self.observe(Backend::connect(&self.config.address, login, parameters)).await;
+        match &connected {
+            Ok(_) => self.connected.increment(1),
+            Err(failure) => {
+                self.connect_failures.increment(1);
+                tracing::debug!(server = %self.config.address, user = ?login.user, %failure, "connect failed");
+            }
+        }
+        connected
+    }
+
+    /// Runs something that a healthy server answers quickly, and tells the breaker how it went.
+    async fn observe<T>(&self, exchange: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+        let start = Instant::now();
+        let mut exchange = std::pin::pin!(exchange);
+        let (result, is_late) = match tokio::time::timeout(SLOW_CHECK, &mut exchange).await {
+            Ok(result) => (result, false),
+            Err(_) => {
+                self.check_failed(Trouble::Silent, start, &"no answer within a second");
+                (exchange.await, true)
+            }
+        };
+        match &result {
+            _ if is_late => {}
+            Err(failure) if failure.is_outage() => self.check_failed(Trouble::Down, Instant::now(), failure),
+            Err(Failure::Io(_)) => {}
+            _ => {
+                let mut breaker = self.breaker.lock();
+                if !breaker.is_healthy() {
+                    tracing::info!(server = %self.config.address, "the server answers again");
+                }
+                breaker.check_passed(Instant::now());
+            }
+        }
+        result
+    }
+
+    fn check_failed(&self, trouble: Trouble, since: Instant, cause: &dyn std::fmt::Display) {
+        let mut breaker = self.breaker.lock();
+        if breaker.is_healthy() {
+            tracing::warn!(server = %self.config.address, %cause, "the server is not answering");
+        }
+        breaker.check_failed(trouble, since);
+    }
+}
