@@ -39,7 +39,7 @@ WITH RECURSIVE asked(n, name, usage) AS (
       WHERE attrelid = r.oid AND atttypid >= 16384 AND r.usage = 3
   ) t(usage, tree)
   -- A default's nextval is left out where its sequence is known.
-  UNION ALL SELECT DISTINCT n, 0, CASE WHEN sequences IS NULL THEN adbin ELSE replace(adbin, ':funcid 1574 ', '') END FROM defaults
+  UNION ALL SELECT DISTINCT n, 0, CASE WHEN sequences IS NULL THEN adbin::text ELSE replace(adbin::text, ':funcid 1574 ', '') END FROM defaults
   UNION ALL SELECT n, 0, tgqual::text FROM triggers
   UNION ALL SELECT n, 0, concat(prosqlbody, proargdefaults) FROM routines WHERE oid >= 16384
   UNION ALL SELECT n, 0, conbin::text FROM asked, pg_constraint WHERE name = '' AND contypid >= 16384

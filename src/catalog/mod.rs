@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use quick_cache::sync::Cache;
 use tokio::time::{sleep, timeout};
 
+use crate::admission::Bucket;
 use crate::backend::{Failure, Login};
 use crate::server::Service;
 use crate::sql::{Name, Shape, Usage, Verdict};
@@ -41,13 +42,23 @@ pub struct Catalog {
     /// When DDL last committed through the pooler, in nanoseconds from `origin`.
     changed: AtomicU64,
     no_effects: Arc<Verdict>,
+    failure_log: Bucket,
 }
 
 impl Catalog {
     pub fn new(service: Arc<Service>) -> Self {
         let facts = Cache::with_weighter(64, MAX_FACTS as u64, quick_cache::UnitWeighter);
         let (wanted, turn, changed, no_effects) = Default::default();
-        Self { service, facts, wanted, turn, origin: Instant::now(), changed, no_effects }
+        Self {
+            service,
+            facts,
+            wanted,
+            turn,
+            origin: Instant::now(),
+            changed,
+            no_effects,
+            failure_log: Bucket::for_log(),
+        }
     }
 
     /// Nothing learned before this holds.
@@ -137,7 +148,9 @@ impl Catalog {
             // Lets lookups that start together share a query.
             tokio::task::yield_now().await;
             if let Err(failure) = self.fetch_wanted(login).await {
-                tracing::debug!(%failure, "catalog lookup failed");
+                if self.failure_log.take(Instant::now()).is_ok() {
+                    tracing::warn!(database = ?login.database, %failure, "a catalog lookup failed");
+                }
                 return None;
             }
         }

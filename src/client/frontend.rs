@@ -20,6 +20,8 @@ use crate::session::{Mailbox, Signals};
 /// Above every process id that an operating system gives out.
 pub const FIRST_PID: i32 = 1 << 30;
 
+type Registered = (Arc<Mailbox>, Arc<Pool>);
+
 pub struct Frontend {
     pub pools: Pools,
     pub authenticator: Authenticator,
@@ -31,7 +33,7 @@ pub struct Frontend {
     clients: AtomicUsize,
     /// The overall gate under the empty name, and one for each database that sets its own.
     login_gates: HashMap<String, Gate>,
-    registry: Mutex<HashMap<i32, (Arc<Mailbox>, Arc<Pool>)>>,
+    registry: Mutex<HashMap<i32, Registered>>,
     pub(super) logins: Counter,
     pub(super) failed_logins: Counter,
     pub(super) failure_log: Bucket,
@@ -97,7 +99,7 @@ impl Frontend {
         }
     }
 
-    pub(super) fn find(&self, pid: i32) -> Option<(Arc<Mailbox>, Arc<Pool>)> {
+    pub(super) fn find(&self, pid: i32) -> Option<Registered> {
         self.registry.lock().get(&pid).cloned()
     }
 

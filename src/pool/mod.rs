@@ -50,6 +50,7 @@ pub struct Pool {
 #[derive(Default)]
 struct State {
     /// The most recently used is last, and is used first.
+    #[expect(clippy::vec_box, reason = "a backend moves with every lease")]
     idle: Vec<Box<Pooled>>,
     waiters: VecDeque<Waiter>,
     open: usize,

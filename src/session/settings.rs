@@ -13,6 +13,7 @@ const APPLICATION_NAME: &str = "application_name";
 
 /// Values are in the server's encoding. `None` is a custom setting that was set and then reset: it reads as '', where
 /// one never set is an error.
+type Entry = (Box<str>, Option<Box<[u8]>>);
 type Entries = BTreeMap<Box<str>, Option<Box<[u8]>>>;
 
 /// Immutable, and cheap to clone and to compare.
@@ -22,7 +23,7 @@ pub struct Settings(Arc<Inner>);
 #[derive(Debug, PartialEq, Eq)]
 struct Inner {
     hash: u64,
-    entries: Box<[(Box<str>, Option<Box<[u8]>>)]>,
+    entries: Box<[Entry]>,
     parse_context: Option<Arc<[u8]>>,
 }
 

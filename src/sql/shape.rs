@@ -112,9 +112,7 @@ fn normalise(text: &[u8], dialect: Dialect, key: &mut Vec<u8>) -> Effects {
             effects |= Effects::PARSE_TIME_CLOCK;
         }
         // A list of values has one shape however long it is, and so do the rows of an INSERT.
-        if is_value && key.ends_with(b"? ,") {
-            key.truncate(key.len() - 2);
-        } else if token.class == Class::Parameter && key.ends_with(b"$? ,") {
+        if (is_value && key.ends_with(b"? ,")) || (token.class == Class::Parameter && key.ends_with(b"$? ,")) {
             key.truncate(key.len() - 2);
         } else if token.text == b")" && key.ends_with(b"( ? ) , ( ?") {
             key.truncate(key.len() - b" , ( ?".len());

@@ -54,6 +54,13 @@ impl Relay<'_> {
             Ok(edits) => edits,
             Err(not_yet) => return Ok(not_yet),
         };
+        // From PostgreSQL 18 a simple query does not commit an implicit transaction that an Execute opened.
+        if self.flow.has_run_own && !self.flow.client_is_unsynced && self.status == Status::Idle {
+            if !self.ledger.is_empty() {
+                return Ok(self.hold());
+            }
+            self.sync(Note::hidden(Sequel::None));
+        }
         let Some(progress) = self.ready_commands(text, &sql, |command, follow_ups| {
             edits.replace(command.span.end..command.span.end, format!("; {}", follow_ups.join("; ")));
             follow_ups.len()

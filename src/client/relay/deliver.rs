@@ -16,6 +16,9 @@ use crate::sql::Effects;
 /// Only an error or a notice can be longer than this, apart from data. It is judged by its start, and streamed.
 const MAX_WHOLE_REPLY: usize = 1 << 20;
 
+/// What these did to the session cannot be asked of the server without their text.
+const UNTRACEABLE: [&[u8]; 5] = [b"SET", b"RESET", b"DEALLOCATE", b"DISCARD", b"UNLISTEN"];
+
 impl Relay<'_> {
     #[inline]
     pub(super) fn deliver(&mut self) -> Result<(), Exit> {
@@ -102,14 +105,10 @@ impl Relay<'_> {
                 }
                 self.ledger.front().into_iter().for_each(|(_, note)| std::mem::swap(&mut note.sequel, &mut taken));
             }
-            (backend::COMMAND_COMPLETE, Some(Sequel::Unread)) => {
-                // What these did to the session cannot be asked of the server without their text.
-                if [&b"SET"[..], b"RESET", b"DEALLOCATE", b"DISCARD", b"UNLISTEN"]
-                    .iter()
-                    .any(|tag| body.starts_with(tag))
-                {
-                    self.footprint.verdict.effects |= Effects::TAINTS;
-                }
+            (backend::COMMAND_COMPLETE, Some(Sequel::Unread))
+                if UNTRACEABLE.iter().any(|tag| body.starts_with(tag)) =>
+            {
+                self.footprint.verdict.effects |= Effects::TAINTS;
             }
             _ => {}
         }

@@ -257,14 +257,14 @@ impl Relay<'_> {
     #[inline]
     fn end_group(&mut self) {
         self.flow.group = self.flow.group.wrapping_add(1);
-        self.flow.client_is_unsynced = false;
+        (self.flow.client_is_unsynced, self.flow.has_run_own) = (false, false);
     }
 
     /// Sends a statement of our own inside the client's group, so that if it fails, the client's request is skipped.
     pub(super) fn send_own(&mut self, sql: &[u8], mut sequel: impl FnMut(Ask) -> Sequel) {
         let portal = if self.flow.has_run { OWN_PORTAL } else { b"" };
         self.lease.backend.statements.unnamed = None;
-        self.flow.long_unnamed = None;
+        (self.flow.long_unnamed, self.flow.has_run_own) = (None, true);
         let out = self.out();
         Parse { name: b"", text: sql, types: NO_TYPES }.write(out);
         Bind { portal, statement: b"", arguments: NO_ARGUMENTS }.write(out);
@@ -306,6 +306,7 @@ impl Relay<'_> {
             self.flow.preamble = Preamble::Sent;
             self.send_own(sql, |ask| Sequel::Preamble { is_last: index + 1 == statements && ask == Ask::Close });
         }
+        self.flow.has_run_own = false;
         if begin.is_some() {
             self.status = Status::InTransaction;
         }
