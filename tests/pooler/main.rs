@@ -1,0 +1,8 @@
+//! The real program against a real PostgreSQL, with a module for each topic.
+//!
+//! The server's programs come from `PG_BIN`, else the newest `/usr/lib/postgresql/*/bin`, else `PATH`.
+
+#![allow(clippy::unwrap_used)]
+
+mod connections;
+pub mod support;

@@ -1,0 +1,112 @@
+//! The pgsluice program, running on loopback.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::process::{Child, Command, ExitStatus};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+use super::{Client, DEADLINE, Endpoint, eventually};
+
+pub struct Pooler {
+    pub port: u16,
+    pub http_port: u16,
+    /// Holds `pgsluice.yaml`, the log and the Unix socket.
+    pub folder: TempDir,
+    name: String,
+    process: Child,
+}
+
+impl Pooler {
+    /// `settings` need no `listen` or `http`. `name` is the user and the database that `connect` asks for.
+    pub fn start(settings: &str, name: &str) -> Self {
+        let folder = tempfile::tempdir_in("/tmp").unwrap();
+        let file = folder.path().join("pgsluice.yaml");
+        fs::write(&file, settings).unwrap();
+        let process = Command::new(env!("CARGO_BIN_EXE_pgsluice"))
+            .args(["--http", "127.0.0.1:0", "--listen", "127.0.0.1:0", "--listen"])
+            .args([folder.path(), &file])
+            .stderr(File::create(folder.path().join("log")).unwrap())
+            .spawn()
+            .unwrap();
+        let mut pooler = Self { port: 0, http_port: 0, folder, name: name.into(), process };
+        eventually("the pooler listens", || {
+            assert!(pooler.process.try_wait().unwrap().is_none(), "the pooler exited");
+            pooler.log().contains(".s.PGSQL.")
+        });
+        (pooler.port, pooler.http_port) = (pooler.logged_port("listening"), pooler.logged_port("serving HTTP"));
+        pooler
+    }
+
+    fn logged_port(&self, event: &str) -> u16 {
+        let log = self.log();
+        let line = log.lines().find(|line| line.contains(event)).unwrap();
+        let digits = line.split_once("127.0.0.1:").unwrap().1.split(|c: char| !c.is_ascii_digit()).next();
+        digits.unwrap().parse().unwrap()
+    }
+
+    pub fn endpoint(&self) -> Endpoint {
+        Endpoint::tcp(self.port, &self.name, &self.name)
+    }
+
+    #[track_caller]
+    pub fn connect(&self) -> Client {
+        self.endpoint().connect()
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.folder.path().join("log")).unwrap()).into()
+    }
+
+    /// The status and the body.
+    pub fn http(&self, path: &str) -> (u16, String) {
+        let mut stream = TcpStream::connect(("127.0.0.1", self.http_port)).unwrap();
+        stream.set_read_timeout(Some(DEADLINE)).unwrap();
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).unwrap();
+        let mut response = String::new();
+        stream.read_to_string(&mut response).unwrap();
+        (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.into())
+    }
+
+    /// The sum of a metric's series. `selector` is its name, then any text that the labels must contain, such as
+    /// `pgsluice_pins reason="lock"`.
+    pub fn metric(&self, selector: &str) -> f64 {
+        let (name, label) = selector.split_once(' ').unwrap_or((selector, ""));
+        let page = self.http("/metrics").1;
+        let series = page.lines().filter(|line| line.split(['{', ' ']).next() == Some(name) && line.contains(label));
+        series.map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap()).sum()
+    }
+
+    #[track_caller]
+    pub fn await_metric(&self, selector: &str, value: u32) {
+        eventually(&format!("{selector} is {value}"), || self.metric(selector) == f64::from(value));
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.process), signal).unwrap();
+    }
+
+    pub fn await_exit(&mut self) -> ExitStatus {
+        eventually("the pooler exits", || self.process.try_wait().unwrap().is_some());
+        self.process.wait().unwrap()
+    }
+}
+
+impl Drop for Pooler {
+    fn drop(&mut self) {
+        _ = self.process.kill();
+        _ = self.process.wait();
+        let log = self.log();
+        if std::thread::panicking() {
+            eprintln!("the pooler's log:\n{log}");
+        } else {
+            assert!(!log.contains("panicked"), "the pooler panicked:\n{log}");
+        }
+    }
+}
