@@ -1,0 +1,1 @@
+INSERT INTO items (client, n) VALUES (-1, 0);

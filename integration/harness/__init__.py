@@ -1,0 +1,1 @@
+"""The servers that the tests run against, and ways to drive clients at them."""
