@@ -79,19 +79,36 @@ def test_the_statement_cache_overflows(db: Database) -> None:
     with_each_client(db, work)
 
 
-@pytest.mark.parametrize("migrate", ["db", "direct"])
-def test_cached_statements_recover_from_a_migration(db: Database, migrate: str, request: pytest.FixtureRequest) -> None:
+def test_cached_statements_recover_from_a_migration(db: Database) -> None:
     db.execute("INSERT INTO items (client, n) VALUES (1, 2)")
-    migrator, everyone = request.getfixturevalue(migrate), asyncio.Barrier(CLIENTS)
+    everyone = asyncio.Barrier(CLIENTS)
 
     async def work(connection: Connection, client: int) -> None:
         assert tuple(await connection.fetchrow("SELECT * FROM items")) == (1, 1, 2)
         await everyone.wait()
         if client == 0:
-            migrator.execute("ALTER TABLE items ALTER n TYPE numeric, ADD note text DEFAULT 'new'")
+            db.execute("ALTER TABLE items ALTER n TYPE numeric, ADD note text DEFAULT 'new'")
         await everyone.wait()
         for _ in range(5):
             assert tuple(await connection.fetchrow("SELECT * FROM items")) == (1, 1, 2, "new")
+
+    with_each_client(db, work)
+
+
+def test_a_busy_pool_does_not_repeat_a_description_that_proved_stale(db: Database, direct: Database) -> None:
+    db.execute("INSERT INTO items (client, n) VALUES (1, 2)")
+    finished = asyncio.Event()
+
+    async def work(connection: Connection, client: int) -> None:
+        if client > 0:
+            while not finished.is_set():
+                await connection.execute("SELECT pg_sleep(0.01)")
+            return
+        for columns in range(3, 9):
+            # The driver prepares again after one stale-plan error, but not after a second.
+            assert len(await connection.fetchrow("SELECT * FROM items")) == columns
+            await asyncio.to_thread(direct.execute, f"ALTER TABLE items ADD extra{columns} int")
+        finished.set()
 
     with_each_client(db, work)
 
