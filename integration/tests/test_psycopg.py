@@ -72,6 +72,25 @@ def test_a_pipeline_answers_in_order_and_an_error_undoes_its_batch(db: Database,
     assert db.rows("SELECT count(*), max(n) FROM items") == [(CLIENTS * 60, 19)]
 
 
+def test_session_state_changes_in_the_middle_of_a_pipeline(db: Database) -> None:
+    def work(connection: Connection, client: int) -> None:
+        for n in range(8):
+            with connection.pipeline():
+                connection.execute("SELECT set_config('app.mark', %s, false)", [f"{client}-{n}"])
+                inserted = connection.execute("INSERT INTO items (client) VALUES (%s) RETURNING id", [client])
+                connection.execute(f"SET statement_timeout = '{client + 2}min'")
+                inside = connection.execute(state)
+            expected = (f"{client}-{n}", f"{client + 2}min", inserted.fetchone()[0])
+            assert inside.fetchone() == expected
+            with pytest.raises(errors.DivisionByZero), connection.pipeline():
+                connection.execute("SET statement_timeout = '1h'")
+                connection.execute("SELECT 1 / %s", [0])
+            assert connection.execute(state).fetchone() == expected
+
+    state = "SELECT current_setting('app.mark'), current_setting('statement_timeout'), lastval()"
+    db.with_each_client(work, autocommit=True)
+
+
 @pytest.mark.parametrize("form", ["text", "binary"])
 def test_copy_round_trips_and_a_failed_copy_leaves_nothing(db: Database, form: str) -> None:
     def work(connection: Connection, client: int) -> None:
@@ -180,17 +199,34 @@ def test_temporary_tables_are_private(db: Database) -> None:
     db.with_each_client(work, autocommit=True)
 
 
-def test_a_session_advisory_lock_excludes_other_clients(db: Database) -> None:
-    db.execute("INSERT INTO items (n) VALUES (0)")
+@pytest.mark.parametrize("lock", ["SELECT pg_advisory_lock(%s)", "SELECT take(%s)", "CALL take_and_commit(%s)"])
+def test_a_session_advisory_lock_excludes_other_clients(db: Database, lock: str) -> None:
+    db.execute("""
+        INSERT INTO items (n) VALUES (0);
+        CREATE FUNCTION take(key int) RETURNS void LANGUAGE plpgsql AS 'BEGIN PERFORM pg_advisory_lock(key); END';
+        CREATE PROCEDURE take_and_commit(key int) LANGUAGE plpgsql AS 'BEGIN PERFORM take(key); COMMIT; END'
+    """)
 
     def work(connection: Connection, _: int) -> None:
         for _ in range(10):
-            connection.execute("SELECT pg_advisory_lock(%s)", [7])
+            connection.execute(lock, [7])
             connection.execute("UPDATE items SET n = %s", [one(connection, "SELECT n FROM items") + 1])
             assert one(connection, "SELECT pg_advisory_unlock(%s)", 7) is True
 
     db.with_each_client(work, autocommit=True)
     assert db.value("SELECT n FROM items") == CLIENTS * 10
+
+
+def test_an_insert_of_no_rows_keeps_the_clients_sequence_values(db: Database) -> None:
+    def work(connection: Connection, client: int) -> None:
+        for _ in range(8):
+            own = one(connection, "INSERT INTO items (client) VALUES (%s) RETURNING id", client)
+            connection.execute("INSERT INTO items (id) VALUES (%s) ON CONFLICT DO NOTHING", [own])
+            connection.execute("INSERT INTO items (client) SELECT 1 WHERE false")
+            assert one(connection, "SELECT currval(pg_get_serial_sequence(%s, %s))", "items", "id") == own
+            assert one(connection, "SELECT id FROM items WHERE id = lastval()") == own
+
+    db.with_each_client(work, autocommit=True)
 
 
 def test_two_phase_commit(db: Database) -> None:
@@ -205,13 +241,18 @@ def test_two_phase_commit(db: Database) -> None:
     assert db.rows("SELECT n, count(*) FROM items GROUP BY n ORDER BY n") == [(1, CLIENTS), (3, CLIENTS)]
 
 
-def test_a_cancel_stops_the_statement_and_keeps_the_connection(db: Database, direct: Database) -> None:
+@pytest.mark.parametrize("by", ["protocol", "sql"])
+def test_a_cancel_stops_the_statement_and_keeps_the_connection(db: Database, direct: Database, by: str) -> None:
     def cancel_once_running() -> None:
         sleepers = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
         wait_until(lambda: direct.value(sleepers), "the statement runs")
-        connection.cancel_safe()
+        if by == "protocol":
+            connection.cancel_safe()
+        else:
+            other.execute("SELECT pg_cancel_backend(%s)", [pid])
 
-    with db.connect(autocommit=True) as connection:
+    with db.connect(autocommit=True) as connection, db.connect() as other:
+        pid = one(connection, "SELECT pg_backend_pid()")
         canceller = threading.Thread(target=cancel_once_running)
         canceller.start()
         with pytest.raises(errors.QueryCanceled):

@@ -37,6 +37,23 @@ def test_pgbench_finishes_with_balanced_books(db: Database, postgres: Postgres, 
         assert db.value(f"SELECT sum({balance}) FROM pgbench_{table}") == total
 
 
+@pytest.mark.parametrize("options", [["-Mextended"], ["-Mprepared"], ["-Mprepared", "--connect"]], ids=" ".join)
+def test_pgbench_pipelines_whole_transactions(db: Database, postgres: Postgres, options: list[str]) -> None:
+    db.execute("CREATE TABLE counter AS SELECT 0 AS n; CREATE TABLE log (client int)")
+    script = r"""
+        \startpipeline
+        BEGIN;
+        UPDATE counter SET n = n + 1;
+        INSERT INTO log VALUES (:client_id);
+        COMMIT;
+        SELECT n FROM counter;
+        \endpipeline
+    """
+    db.run(postgres.programs / "pgbench", "-n", "-f", "-", *options, "-c", str(CLIENTS), "-t", "8", stdin=script)
+    assert db.value("SELECT n FROM counter") == CLIENTS * 8
+    assert db.rows("SELECT client, count(*) FROM log GROUP BY 1 ORDER BY 1") == [(n, 8) for n in range(CLIENTS)]
+
+
 @pytest.mark.parametrize(
     ("dump_options", "restore_options"),
     [
