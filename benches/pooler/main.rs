@@ -13,6 +13,7 @@ mod plot;
 mod postgres;
 mod process;
 mod report;
+mod retry;
 mod sample;
 mod setup;
 mod workloads;
@@ -91,7 +92,7 @@ async fn compare(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// One outcome for each contender. One that fails a round has failed the workload, and runs no more of it.
+/// One outcome for each contender. One that fails a round has failed the workload, and runs no more rounds.
 async fn take_turns(options: &Options, postgres: &Postgres, workload: &Workload, all: &[Contender]) -> Vec<Outcome> {
     let mut results: Vec<Result<Vec<Sample>>> = all.iter().map(|_| Ok(Vec::new())).collect();
     for round in 0..options.rounds as usize {
@@ -100,7 +101,9 @@ async fn take_turns(options: &Options, postgres: &Postgres, workload: &Workload,
             if matches!(all[turn].kind, Kind::Direct) && workload.setup.poolers_only {
                 continue;
             }
-            match run_once(options, postgres, workload, &all[turn]).await {
+            match retry::if_peer(all[turn].is_peer(), async || run_once(options, postgres, workload, &all[turn]).await)
+                .await
+            {
                 Ok(sample) => samples.push(sample),
                 Err(error) => results[turn] = Err(error),
             }
@@ -113,8 +116,14 @@ async fn run_once(options: &Options, postgres: &Postgres, workload: &Workload, w
     postgres.tidy(&workload.setup).await?;
     let target = who.start(postgres, &workload.setup).await?;
     let length = Duration::from_secs(options.seconds.into());
-    let run =
-        Run { postgres, address: &target.address, databases: workload.setup.databases(), pooler: target.pid(), length };
+    let run = Run {
+        postgres,
+        address: &target.address,
+        databases: workload.setup.databases(),
+        pooler: target.pid(),
+        peer: who.is_peer(),
+        length,
+    };
     let limit = 2 * length + GRACE;
     timeout(limit, workload.load.run(&run)).await.with_context(|| format!("hung for {} s", limit.as_secs()))?
 }

@@ -49,7 +49,7 @@ pub async fn heading(options: &Options, postgres: &Postgres, contenders: &[Conte
     println!("- Unless a workload differs: loopback TCP, SCRAM, transaction mode, a pool of {POOL_SIZE}");
     println!("- Medians of {} × {} s. CPU and peak memory are the pooler's own", options.rounds, options.seconds);
     if contenders.iter().any(Contender::is_peer) {
-        println!("- In brackets: the ratio to the best peer in that column");
+        println!("- In brackets: the ratio to the best peer in that column. A peer's failed run is tried again twice");
     }
     println!("\n| Workload | Contender | {} | Note |", COLUMNS.map(|(title, ..)| title).join(" | "));
     println!("|---|---|{}---|", "--:|".repeat(COLUMNS.len()));

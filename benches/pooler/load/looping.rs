@@ -8,8 +8,8 @@ use tokio::task::JoinSet;
 
 use super::{Request, Run, WARM_UP};
 use crate::client::{Address, Client};
-use crate::meter;
 use crate::sample::Sample;
+use crate::{meter, retry};
 
 pub async fn run(run: &Run<'_>, clients: usize, request: Request) -> Result<Sample> {
     let mut crowd = Crowd::connect(run, clients).await?;
@@ -26,11 +26,13 @@ impl Crowd {
     /// Clients that have logged in and run one query, spread over the run's databases.
     pub async fn connect(run: &Run<'_>, clients: usize) -> Result<Self> {
         const AT_ONCE: usize = 50;
-        let logins = run.databases.iter().cycle().take(clients).map(async |database| {
+        let login = async |database: &str| {
             let mut client = Client::connect(run.address, database).await?;
             client.query("SELECT 1").await?;
             anyhow::Ok(client)
-        });
+        };
+        let databases = run.databases.iter().cycle().take(clients);
+        let logins = databases.map(|database| retry::if_peer(run.peer, async || login(database).await));
         let clients = stream::iter(logins).buffer_unordered(AT_ONCE).try_collect().await?;
         Ok(Self { clients, address: run.address.clone() })
     }

@@ -42,6 +42,7 @@ pub struct Run<'a> {
     pub address: &'a Address,
     pub databases: Vec<String>,
     pub pooler: Option<u32>,
+    pub peer: bool,
     pub length: Duration,
 }
 

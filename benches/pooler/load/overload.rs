@@ -27,7 +27,14 @@ pub async fn capacity(postgres: &Postgres) -> Result<f64> {
     static CAPACITY: OnceCell<f64> = OnceCell::const_new();
     let measure = async || {
         let length = Duration::from_secs(3);
-        let direct = Run { postgres, address: &postgres.address, databases: vec![APP.into()], pooler: None, length };
+        let direct = Run {
+            postgres,
+            address: &postgres.address,
+            databases: vec![APP.into()],
+            pooler: None,
+            peer: false,
+            length,
+        };
         anyhow::Ok(looping::run(&direct, POOL_SIZE.min(2 * cores()), HEAVY).await?.rate.unwrap_or_default())
     };
     CAPACITY.get_or_try_init(measure).await.copied()
