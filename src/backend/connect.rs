@@ -51,6 +51,7 @@ impl Backend {
             canceller: Arc::new(Canceller { address, key }),
             reported,
             applied: Some(Settings::default()),
+            has_notified: false,
             statements: Default::default(),
         })
     }

@@ -100,6 +100,8 @@ pub struct Backend {
     /// The settings in force. `None` after opaque code, which calls for a scrub.
     pub applied: Option<Settings>,
     pub statements: ServerStatements,
+    /// Its notifications may still be on their way to the shared LISTEN connection.
+    pub has_notified: bool,
 }
 
 impl Backend {

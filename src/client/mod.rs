@@ -25,7 +25,8 @@ use tokio::runtime::Handle;
 use crate::backend::Failure;
 use crate::net::Wire;
 use crate::pool::Pool;
-use crate::protocol::frame::Malformed;
+use crate::protocol::backend::notification_channel;
+use crate::protocol::frame::{Malformed, Message};
 use crate::protocol::{PgError, code};
 use crate::session::{Mailbox, Session, Signals, Transaction};
 
@@ -134,7 +135,12 @@ impl Client {
     /// Acts on the signals that wait until no transaction is open.
     fn between_transactions(&mut self, signals: Signals) -> Result<(), Exit> {
         if signals.contains(Signals::NOTIFIED) && self.wire.output.len() < HIGH_WATER {
-            self.mailbox.take_notifications().iter().for_each(|message| self.wire.output.push(message));
+            // An UNLISTEN also stops what arrived during its transaction.
+            let is_wanted = |message: &&Arc<[u8]>| {
+                notification_channel(Message(message).body()).is_ok_and(|name| self.session.channels.contains(name))
+            };
+            let notifications = self.mailbox.take_notifications();
+            notifications.iter().filter(is_wanted).for_each(|message| self.wire.output.push(message));
         }
         if signals.contains(Signals::DRAIN) {
             return Err(Exit::Fatal(PgError::fatal(code::TERMINATED, "shutting down").with_hint("Reconnect.")));

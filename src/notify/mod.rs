@@ -35,6 +35,8 @@ enum Order {
     Listen(Subscription),
     /// The channel has lost its last listener.
     Unlisten(Vec<u8>),
+    /// Answered, by dropping it, after a round trip.
+    CatchUp(oneshot::Sender<()>),
 }
 
 pub struct Hub {
@@ -66,6 +68,13 @@ impl Hub {
         let (done, outcome) = oneshot::channel();
         _ = self.orders.send(Order::Listen(Subscription { channels, mailbox, login, done }));
         outcome.await.unwrap_or_else(|dropped| Err(Arc::new(std::io::Error::other(dropped).into())))
+    }
+
+    /// Returns once what was notified before now is in its listeners' mailboxes.
+    pub async fn catch_up(&self) {
+        let (done, caught_up) = oneshot::channel();
+        _ = self.orders.send(Order::CatchUp(done));
+        _ = caught_up.await;
     }
 
     pub fn unlisten(&self, channel: &[u8], mailbox: &Mailbox) {
@@ -119,11 +128,13 @@ impl Connection {
 
     async fn carry_out(&mut self, batch: Vec<Order>) {
         let (mut unlistens, mut listens, mut subscriptions) = (Vec::new(), Vec::new(), Vec::new());
+        let mut catching_up = Vec::new();
         let command = |verb: &str, channel: &[u8]| [verb.as_bytes(), &quote::name(channel), b";"].concat();
         for order in batch {
             match order {
                 Order::Unlisten(channel) if self.listeners.lock().contains_key(&channel) => {}
                 Order::Unlisten(channel) => unlistens.extend(command("UNLISTEN ", &channel)),
+                Order::CatchUp(done) => catching_up.push(done),
                 Order::Listen(subscription) => {
                     listens.extend(subscription.channels.iter().flat_map(|channel| command("LISTEN ", channel)));
                     subscriptions.push(subscription);

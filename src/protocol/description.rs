@@ -19,6 +19,15 @@ impl Description {
         &self.0
     }
 
+    /// The ParameterDescription alone.
+    pub fn parameters(&self) -> &[u8] {
+        Messages(&self.0).next().map_or(&[], |message| message.0)
+    }
+
+    pub fn has_no_rows(&self) -> bool {
+        Messages(&self.0).all(|message| message.tag() != ROW_DESCRIPTION)
+    }
+
     /// The resolved parameter types, in the form that Parse takes.
     pub fn types(&self) -> &[u8] {
         Messages(&self.0).next().map_or(NO_TYPES, Message::body)

@@ -56,6 +56,11 @@ impl PgError {
         self.with(b'H', hint)
     }
 
+    /// Drivers look for this routine's name to know that preparing again will help.
+    pub fn asking_to_prepare_again(self) -> Self {
+        self.with(b'R', "RevalidateCachedQuery")
+    }
+
     /// Sets one field.
     pub fn with(self, kind: u8, value: impl Display) -> Self {
         self.with_bytes(kind, value.to_string().replace('\0', " ").as_bytes())

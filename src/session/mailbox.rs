@@ -1,12 +1,13 @@
 //! How the rest of the process reaches a client's task: cancels, terminations and notifications.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicU8, Ordering};
 use std::task::Context;
 
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 
+use crate::protocol::frame::HEADER_LEN;
 use crate::protocol::startup::CancelKey;
 
 /// A listener that falls this far behind is disconnected.
@@ -35,13 +36,21 @@ struct Backlog {
 pub struct Mailbox {
     pub key: CancelKey,
     signals: AtomicU8,
+    /// The pid of a listener's backend, while it has one.
+    backend: AtomicI32,
     waker: AtomicWaker,
     backlog: Mutex<Option<Box<Backlog>>>,
 }
 
 impl Mailbox {
     pub fn new(key: CancelKey) -> Self {
-        Self { key, signals: AtomicU8::new(0), waker: AtomicWaker::new(), backlog: Mutex::default() }
+        Self {
+            key,
+            signals: AtomicU8::new(0),
+            backend: AtomicI32::new(0),
+            waker: AtomicWaker::new(),
+            backlog: Mutex::default(),
+        }
     }
 
     pub fn raise(&self, signals: Signals) {
@@ -64,6 +73,18 @@ impl Mailbox {
         self.signals.load(Ordering::Acquire) & Signals::NOTIFIED.bits() != 0
     }
 
+    #[inline]
+    pub fn set_backend(&self, pid: i32) {
+        self.backend.store(pid, Ordering::Release);
+    }
+
+    /// If `backend` sent this NotificationResponse, the same from the client's pid, by which it knows its own.
+    pub fn claim(&self, message: &[u8], backend: i32) -> Option<Arc<[u8]>> {
+        let (header, body) = message.split_at_checked(HEADER_LEN)?;
+        let rest = body.strip_prefix(&backend.to_be_bytes())?;
+        Some([header, &self.key.pid.to_be_bytes(), rest].concat().into())
+    }
+
     /// Queues a NotificationResponse. Returns true if it is the first in the queue; the caller then raises `NOTIFIED`.
     pub fn post(&self, message: &Arc<[u8]>) -> bool {
         let mut backlog = self.backlog.lock();
@@ -73,7 +94,7 @@ impl Mailbox {
             return false;
         }
         backlog.bytes += message.len();
-        backlog.messages.push(message.clone());
+        backlog.messages.push(self.claim(message, self.backend.load(Ordering::Acquire)).unwrap_or(message.clone()));
         backlog.messages.len() == 1
     }
 

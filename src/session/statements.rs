@@ -53,10 +53,20 @@ impl Text {
         description
     }
 
+    /// The server has shown that what it last said no longer holds.
+    pub fn forget_verified(&self) {
+        self.verified.lock().take();
+    }
+
     pub fn verified_since(&self, since: Instant, settings: &Settings) -> Option<Description> {
         let verified = self.verified.lock();
         let (description, under, at) = verified.as_ref()?;
         (*at >= since && under.parse_context() == settings.parse_context()).then(|| description.clone())
+    }
+
+    #[inline]
+    pub fn reads_differently(&self, dialect: Dialect) -> bool {
+        dialect != self.dialect && self.dialect.disagrees(dialect, &self.text)
     }
 
     fn size(&self) -> usize {

@@ -38,6 +38,12 @@ impl Dialect {
         self.encoding == Encoding::Utf8
     }
 
+    /// Whether the two could make different things of a text.
+    pub fn disagrees(self, other: Self, text: &[u8]) -> bool {
+        (self.backslash_escapes != other.backslash_escapes && text.contains(&b'\\'))
+            || (self.encoding != other.encoding && !text.is_ascii())
+    }
+
     /// How far to step so as not to land on a trailing byte that looks like ASCII.
     #[inline]
     fn step(self, byte: u8) -> usize {

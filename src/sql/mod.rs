@@ -12,7 +12,7 @@ mod verdict;
 
 pub use command::{Action, Command, Kind, Lone, Operand};
 pub use lexer::Dialect;
-pub use rewrite::Edits;
+pub use rewrite::{Edits, Shifts};
 pub use scan::{SequenceRead, scan_routine};
 pub use shape::{Shape, Shapes, Sql};
 pub use verdict::{Effects, Name, Usage, Verdict};

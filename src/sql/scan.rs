@@ -20,6 +20,8 @@ pub struct Details {
     /// Calls of `set_config` whose name is a parameter, and whether each is local.
     pub bound_settings: Vec<(usize, bool)>,
     pub sequence_reads: Vec<SequenceRead>,
+    /// What the statements up to the last of those visibly do, and the names that they use.
+    pub until_read: (Verdict, Vec<Name>),
     /// Databases that it needs to itself.
     pub databases: Vec<Vec<u8>>,
 }
@@ -50,9 +52,10 @@ pub struct Scan {
 const MAX_DEPTH: usize = 3;
 const DML: &[&str] = &["select", "with", "values", "table", "(", "insert", "update", "delete", "merge"];
 const DDL: &[&str] = &["create", "alter", "drop", "grant", "revoke", "import", "reassign", "security", "comment"];
+const SEQUENCE_READS: &[&str] = &["lastval", "currval", "\"lastval\"", "\"currval\""];
 const MAINTENANCE: &[&str] = &["vacuum", "analyze", "analyse", "reindex", "cluster", "refresh", "checkpoint"];
 /// Commands that run no user code and leave nothing beyond what `Action` and `Assignment` tell.
-const INERT: &[&str] = &["savepoint", "release", "show", "lock", "notify", "set", "reset", "deallocate", "unlisten"];
+const INERT: &[&str] = &["savepoint", "release", "show", "lock", "set", "reset", "deallocate", "unlisten"];
 
 /// What the body of an SQL or PL/pgSQL routine does, and the names that it uses.
 pub fn scan_routine(body: &[u8]) -> (Verdict, Vec<Name>) {
@@ -124,8 +127,18 @@ impl Scan {
             return (Kind::Other, scan);
         }
         let statements = split(&tokens);
+        let reads = |statement: &&[Token]| statement.iter().any(|token| token.is_any(SEQUENCE_READS));
+        let last_read = statements.iter().rposition(reads);
         for (index, statement) in statements.iter().enumerate() {
             scan.statement(statement);
+            if last_read == Some(index) && !scan.details.sequence_reads.is_empty() {
+                let mut verdict = scan.details.verdict.clone();
+                verdict.effects |= scan.effects;
+                if !scan.details.executes.is_empty() {
+                    verdict.effects |= Effects::OPAQUE;
+                }
+                scan.details.until_read = (verdict, sorted(scan.names.clone()));
+            }
             if let (Some(action), [first, .., last]) = (Action::read(Cursor(statement)), statement) {
                 scan.details.commands.push(Command { index, span: first.start..last.end(), action });
             }
@@ -154,6 +167,8 @@ impl Scan {
             }
         } else if first.is("listen") {
             self.effects |= Effects::LISTENS;
+        } else if first.is("notify") {
+            self.effects |= Effects::NOTIFIES;
         } else if first.is("close") {
             self.effects |= Effects::HOLDINGS;
         } else if first.is("load") {
@@ -165,7 +180,10 @@ impl Scan {
         } else if first
             .is_any(&["copy", "declare", "explain", "execute", "prepare", "call", "truncate", "fetch", "move"])
         {
-            self.effects.set(Effects::COPIES_IN, self.effects.contains(Effects::COPIES_IN) || has("from stdin"));
+            // PostgreSQL takes either word for the client.
+            if has("from stdin") || has("from stdout") {
+                self.effects |= Effects::COPIES_IN;
+            }
             if has("with hold") {
                 self.effects |= Effects::HOLDINGS | Effects::PINS;
             }
@@ -218,6 +236,10 @@ impl Scan {
         if assignment.names.is_empty() {
             verdict.effects |= Effects::PARSING | Effects::UNSURE_SETTINGS;
         }
+        // A routine's RESET gives the server's default, which only a scan can tell from a value that was set.
+        if self.depth > 0 && assignment.to_default {
+            return verdict.effects |= Effects::OPAQUE | Effects::PARSING;
+        }
         for name in &assignment.names {
             if self.depth > 0 || assignment.is_local || assignment.to_default {
                 verdict.add_set_config(name.as_bytes(), assignment.is_local);
@@ -254,7 +276,8 @@ impl Scan {
                 {
                     self.effects |= Verdict::opaque().effects;
                 }
-                Some(first) if first.is_any(&["notify", "lock", "commit", "rollback", "call", "open", "refresh"]) => {
+                Some(first) if first.is("notify") => self.effects |= Effects::IMPURE | Effects::NOTIFIES,
+                Some(first) if first.is_any(&["lock", "commit", "rollback", "call", "open", "refresh"]) => {
                     self.effects |= Effects::IMPURE;
                 }
                 _ => {}
@@ -328,7 +351,9 @@ impl Scan {
         self.effects |= Effects::IMPURE;
         let verdict = &mut self.details.verdict;
         let is_local = arguments.get(2).is_some_and(|flag| matches!(flag, [only] if only.is("true")));
+        let resets = matches!(arguments.get(1), Some([only]) if only.is("null"));
         match (name, whole_operand(arguments[0])) {
+            (b"set_config", _) if resets => verdict.effects |= Effects::OPAQUE | Effects::PARSING,
             (b"set_config", Some(Operand::Literal(setting))) => verdict.add_set_config(&setting, is_local),
             (b"set_config", Some(Operand::Parameter(number))) if self.depth == 0 => {
                 self.details.bound_settings.push((number, is_local));

@@ -36,6 +36,9 @@ bitflags::bitflags! {
         const NEEDS_DATABASE = 1 << 15;
         /// Reads a setting, which could be `application_name`.
         const READS_SETTINGS = 1 << 16;
+        const NOTIFIES = 1 << 17;
+        /// Changes the role, if only for the transaction.
+        const IDENTITY = 1 << 18;
     }
 }
 
@@ -133,6 +136,7 @@ impl Effects {
 
     pub fn of_setting(name: &str) -> Self {
         match name {
+            "role" | "session_authorization" => Self::IDENTITY,
             "seed" => Self::TAINTS | Self::PINS,
             _ if Self::PARSING_SETTINGS.contains(&name) => Self::PARSING,
             _ => Self::empty(),
@@ -157,6 +161,7 @@ impl Effects {
             "nextval" | "setval" => Self::SEQUENCES | Self::UNNAMED_SEQUENCE,
             "set_config" | "ts_stat" | "ts_rewrite" => Self::OPAQUE,
             _ if name.contains("_to_xml") => Self::OPAQUE,
+            "pg_notify" => Self::NOTIFIES,
             "current_setting" => return Self::READS_SETTINGS,
             "pg_typeof" | "pg_size_pretty" | "pg_column_size" => return Self::empty(),
             "mxid_age" | "age" | "current_query" => Self::IMPURE,

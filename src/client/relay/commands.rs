@@ -13,11 +13,12 @@ use crate::backend::SlotName;
 use crate::client::pids::SignalCall;
 use crate::client::{Exit, Incoming};
 use crate::config::Mode;
-use crate::protocol::Ask;
+use crate::pool::PinReason;
 use crate::protocol::backend::Status;
 use crate::protocol::frontend::{self, Bind, Execute, NO_TYPES, Parse};
+use crate::protocol::{Ask, PgError, code};
 use crate::session::{Origin, Prepared, Settings};
-use crate::sql::{Action, Command, Edits, Effects, Lone, Sql, Usage, Verdict};
+use crate::sql::{Action, Command, Edits, Effects, Lone, Shifts, Sql, Usage, Verdict};
 
 /// Follows a query's CommandCompletes, to act on each command once it has succeeded.
 #[derive(Default)]
@@ -26,6 +27,18 @@ pub struct Progress {
     /// How many statements of ours come next.
     pub hiding: usize,
     steps: VecDeque<(usize, Step)>,
+    shifts: Shifts,
+}
+
+impl Progress {
+    /// Takes the error that ends the query, and makes it point into the text that the client sent.
+    pub fn failed(&mut self, error: PgError) -> PgError {
+        self.hiding = 0;
+        match error.field(b'P').and_then(|position| str::from_utf8(position).ok()?.parse().ok()) {
+            Some(position) => error.with(b'P', self.shifts.original(position)),
+            None => error,
+        }
+    }
 }
 
 enum Step {
@@ -61,7 +74,13 @@ impl Relay<'_> {
             }
             self.sync(Note::hidden(Sequel::None));
         }
-        let Some(progress) = self.ready_commands(text, &sql, |command, follow_ups| {
+        let is_idle = self.status == Status::Idle && !self.footprint.has(Effects::BEGINS);
+        let Some(mut progress) = self.ready_commands(text, &sql, |command, follow_ups| {
+            // Alone, a SET LOCAL does nothing but warn, and with a statement after it, it would not.
+            let is_alone = command.index == 0 && text[command.span.end..].iter().all(|byte| b"; \n".contains(byte));
+            if is_idle && is_alone && matches!(command.action, Action::Reset { is_local: true, .. }) {
+                return 0;
+            }
             edits.replace(command.span.end..command.span.end, format!("; {}", follow_ups.join("; ")));
             follow_ups.len()
         }) else {
@@ -71,6 +90,7 @@ impl Relay<'_> {
         if edits.is_empty() {
             self.out().extend_from_slice(message.bytes);
         } else {
+            progress.get_or_insert_default().shifts = edits.shifts(text, self.client.session.dialect().is_utf8());
             frontend::write_query(self.out(), &edits.apply(text));
         }
         self.set_unnamed(None);
@@ -224,14 +244,16 @@ impl Relay<'_> {
         }
     }
 
-    /// DISCARD ALL commits at once, and leaves the backend as new.
+    /// DISCARD ALL commits at once, and leaves the backend as new, but for what no reset clears.
     fn discarded_all(&mut self) {
         self.client.discard_all();
         self.lease.backend.statements.clear();
         self.lease.backend.applied = Some(Settings::default());
-        self.footprint = Default::default();
         self.flow.needs_preamble = true;
-        self.pin = None;
+        let taints = self.footprint.verdict.effects & Effects::TAINTS;
+        self.footprint = Default::default();
+        self.footprint.verdict.effects = taints;
+        self.pin.take_if(|pin| pin.reason() != Some(PinReason::HiddenState));
     }
 
     /// The changes that a statement's text needs, or why it cannot be sent yet.
@@ -241,6 +263,10 @@ impl Relay<'_> {
         let Some(details) = &sql.details else { return Ok(edits) };
         if !self.expose_executed(sql) {
             return Err(self.hold());
+        }
+        if let Some(error) = details.executes.iter().find_map(|name| self.refusal_to_execute(name)) {
+            self.fail_with(error);
+            return Err(Forwarded::Held);
         }
         if details.lone == [Lone::BackendPid] && self.client.pool.config.pool.mode != Mode::Session {
             edits.replace(0..text.len(), format!("SELECT {} AS pg_backend_pid", self.client.mailbox.key.pid));
@@ -271,6 +297,17 @@ impl Relay<'_> {
         Ok(edits)
     }
 
+    /// A command that hides behind an EXECUTE could not be followed.
+    fn refusal_to_execute(&self, name: &[u8]) -> Option<PgError> {
+        let statement = self.client.session.statements.get(name)?;
+        let details = statement.text.sql.details.as_ref().filter(|_| statement.origin == Origin::Shared);
+        if details.is_some_and(|details| !details.commands.is_empty() || !details.executes.is_empty()) {
+            let error = PgError::error(code::NOT_SUPPORTED, "EXECUTE cannot run a command that acts on the session");
+            return Some(error.with_hint("Run the statement with Bind and Execute messages."));
+        }
+        self.refusal_to_parse_again(statement)
+    }
+
     pub(super) async fn consult(&mut self, sql: Sql, signal: Option<SignalCall>) {
         let pool = self.client.pool.clone();
         let mut consulted = Consulted { own: Verdict::default(), signalled: None };
@@ -279,17 +316,22 @@ impl Relay<'_> {
             self.client.seat.frontend.pools.vacate(&pool.site.server, &details.databases).await;
         }
         if let Some(call) = signal.filter(|_| self.status != Status::Failed) {
+            if self.footprint.has(Effects::IDENTITY) {
+                let cause = "cannot signal a client from a transaction that has changed its role";
+                return self.fail_with(PgError::error(code::INSUFFICIENT_PRIVILEGE, cause));
+            }
             match self.client.signal(&call).await {
                 Ok(()) => consulted.signalled = Some(call.function()),
                 Err(error) => return self.fail_with(error),
             }
         }
         if !details.sequence_reads.is_empty() {
-            consulted.own = details.verdict.clone();
-            consulted.own.merge(&*pool.site.catalog.resolve(sql.shape.names.to_vec(), &pool.login).await);
+            let (visible, names) = &details.until_read;
+            consulted.own = visible.clone();
+            consulted.own.merge(&*pool.site.catalog.resolve(names.clone(), &pool.login).await);
             // Tables that only this session can see may have sequences too.
             let is_unseen = self.footprint.has(Effects::DDL) || self.holds_temporary_objects();
-            if is_unseen && sql.shape.names.iter().any(|name| name.usage == Usage::Insert) {
+            if is_unseen && names.iter().any(|name| name.usage == Usage::Insert) {
                 consulted.own.effects |= Effects::SEQUENCES;
             }
             self.footprint.resolve(&pool).await;

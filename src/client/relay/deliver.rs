@@ -28,7 +28,7 @@ impl Relay<'_> {
         if self.ledger.is_empty() {
             self.lease.meter.finish();
             let flow = &mut self.flow;
-            (flow.is_held, flow.names_changed, flow.unnamed_changed) = (false, None, None);
+            (flow.is_held, flow.names_changed, flow.unnamed_changed, flow.describing) = (false, None, None, None);
             flow.must_finish &= self.ledger.is_unsynced();
         }
         delivered
@@ -85,7 +85,10 @@ impl Relay<'_> {
                 self.lease.backend.reported.update(body);
                 return Ok(false);
             }
-            (backend::NOTIFICATION, _) => return Ok(self.is_news(body)),
+            (backend::NOTIFICATION, _) => {
+                self.take_notification(message);
+                return Ok(false);
+            }
             (backend::NOTICE, Some(Sequel::Harvest)) => {
                 self.client.session.sequences.record_notice(&PgError::from_body(body))
             }
@@ -123,9 +126,13 @@ impl Relay<'_> {
         }
     }
 
-    /// Whether a notification that the backend got is one that the shared connection will not bring.
-    pub(super) fn is_news(&self, body: &[u8]) -> bool {
-        backend::notification_channel(body).is_ok_and(|channel| !self.client.session.channels.contains(channel))
+    /// Passes on a notification that the backend got, unless the shared connection will bring it.
+    pub(super) fn take_notification(&mut self, message: Message) {
+        let client = &mut *self.client;
+        if backend::notification_channel(message.body()).is_ok_and(|name| !client.session.channels.contains(name)) {
+            let own = client.mailbox.claim(message.0, self.lease.backend.canceller.key.pid);
+            client.wire.output.push(own.as_deref().unwrap_or(message.0));
+        }
     }
 
     #[inline]
@@ -134,6 +141,9 @@ impl Relay<'_> {
             Sequel::Preamble { is_last: true } => self.flow.preamble = Preamble::Done,
             Sequel::Unnamed(statement) => self.client.session.statements.unnamed = statement,
             Sequel::Described(describing) => self.described(*describing, message),
+            Sequel::Recited(statement) => {
+                statement.description.get().into_iter().for_each(|known| self.client.wire.output.push(known.messages()))
+            }
             _ => {}
         }
     }
@@ -147,9 +157,9 @@ impl Relay<'_> {
         _ = holder.description.set(description);
         if let Some((key, name, _)) = check.filter(|(_, _, statement)| !holder.serves(statement)) {
             self.lease.backend.statements.withdraw(&key, name);
+            holder.text.forget_verified();
             let error = PgError::verbatim(code::NOT_SUPPORTED, "cached plan must not change result type");
-            // Drivers look for this routine's name to know that preparing again will help.
-            self.fail_with(error.with(b'R', "RevalidateCachedQuery"));
+            self.fail_with(error.asking_to_prepare_again());
         }
     }
 
@@ -162,26 +172,31 @@ impl Relay<'_> {
             session.statements.unnamed = None;
         }
         if self.status == Status::Idle {
-            self.portals.clear();
-            if self.footprint.has(Effects::DDL) {
-                self.client.pool.site.catalog.invalidate();
+            // Those of a later group in the pipeline live on.
+            if self.ledger.is_empty() && !self.ledger.is_unsynced() {
+                self.portals.clear();
             }
+            self.footprint.review(&self.client.pool.site.catalog);
         }
         if let Sequel::OwnSync = note.sequel {
             session.skipping = self.footprint.has_failed;
         }
-        let out = self.client.wire.output.tail();
         if let Preamble::Failed(status) = self.flow.preamble {
             // The backend is in a failed transaction of ours. It is closed, and the client carries on without it.
             session.transaction = if status == Status::Idle { Transaction::None } else { Transaction::Failed };
             (self.status, self.footprint, self.pin) = (Status::Idle, Default::default(), None);
-            note.is_for_client.then(|| session.transaction.status().write(out));
+            note.is_for_client.then(|| session.transaction.status().write(self.client.wire.output.tail()));
             return Ok(false);
         }
         if self.status != Status::Idle && self.client.pool.config.pool.mode == Mode::Statement {
             let error = PgError::fatal(code::NOT_SUPPORTED, "a transaction block cannot stay open in statement mode");
             return Err(Exit::Fatal(error.with_hint("Use autocommit, or set pool.mode to transaction.")));
         }
+        if note.is_for_client && self.status == Status::Idle && self.ledger.is_empty() && self.has_more_to_tell() {
+            self.flow.withholds_ready = true;
+            return Ok(false);
+        }
+        let (session, out) = (&mut self.client.session, self.client.wire.output.tail());
         if note.is_for_client {
             // After DISCARD ALL the backend has yet to be given the startup settings again.
             let reported =
@@ -201,6 +216,14 @@ impl Relay<'_> {
         self.lease.backend.statements.unnamed = None;
         self.consulted = None;
         let mut failed = self.ledger.fail();
+        // PostgreSQL tells a statement's parameters before it finds that the statement no longer fits.
+        if let Some((_, Note { is_for_client: false, sequel: Sequel::Slot(_) | Sequel::Failure(_), .. })) =
+            failed.first()
+            && let Some(known) = self.flow.describing.take().and_then(|statement| statement.description.get().cloned())
+            && !error.is(code::IN_FAILED_TRANSACTION)
+        {
+            self.client.wire.output.push(known.parameters());
+        }
         match failed.first_mut().map(|(_, note)| &mut note.sequel) {
             Some(Sequel::Preamble { .. }) if !error.is(code::CANCELLED) => {
                 let error = error.with(b'W', "pgsluice could not restore this session's settings");
@@ -211,13 +234,18 @@ impl Relay<'_> {
                 self.spoiled = Some("it could not take on a client's settings");
             }
             Some(Sequel::Failure(ours)) => error = ours.clone(),
-            Some(Sequel::InSlot(name, statement)) => error = error.renaming(name.bytes(), &statement.name),
+            Some(Sequel::InSlot(name, statement)) => {
+                if error.is(code::NOT_SUPPORTED) {
+                    statement.text.forget_verified();
+                }
+                error = error.renaming(name.bytes(), &statement.name);
+            }
             // The server drops the unnamed statement before it parses another.
-            Some(Sequel::Unnamed(_)) => self.client.session.statements.unnamed = None,
+            Some(Sequel::Unnamed(_)) => (self.client.session.statements.unnamed, self.flow.long_unnamed) = (None, None),
             _ => {}
         }
         if let Some((_, Note { sequel: Sequel::Commands(progress), .. })) = self.ledger.front() {
-            progress.hiding = 0;
+            error = progress.failed(error);
         }
         let needs_sync = failed.iter().any(|(_, note)| note.needs_sync);
         self.flow.client_is_unsynced |= self.ledger.is_skipping() && failed.iter().any(|(_, note)| note.is_for_client);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use crate::catalog::Catalog;
 use crate::config::Mode;
 use crate::pool::Pool;
 use crate::protocol::frontend::Bind;
@@ -16,6 +17,8 @@ const MAX_SEQUENCE_SHAPES: usize = 16;
 pub struct Footprint {
     /// Of the statements since the backend was last settled.
     pub verdict: Verdict,
+    /// When the first of them was judged.
+    judged: Option<Instant>,
     /// Names whose meaning was not at hand.
     unresolved: Vec<Name>,
     /// The shapes that may have advanced sequences, or whose verdict is not yet known.
@@ -56,7 +59,11 @@ impl Footprint {
         }
         // The catalog cannot see what this transaction has defined.
         let is_visible = !self.verdict.effects.contains(Effects::DDL);
-        match is_visible.then(|| pool.site.catalog.verdict(&sql.shape, &pool.login, Instant::now())).flatten() {
+        let now = Instant::now();
+        if !sql.shape.names.is_empty() {
+            self.judged.get_or_insert(now);
+        }
+        match is_visible.then(|| pool.site.catalog.verdict(&sql.shape, &pool.login, now)).flatten() {
             Some(verdict) => {
                 effects |= verdict.effects;
                 self.verdict.merge(&verdict);
@@ -86,6 +93,12 @@ impl Footprint {
         self.verdict.merge(&Verdict::opaque());
     }
 
+    /// Adds a statement whose text is unknown.
+    pub fn add_unread(&mut self) {
+        self.add_opaque();
+        self.verdict.effects |= Effects::DDL;
+    }
+
     fn leave_unresolved(&mut self, names: &[Name]) {
         self.unresolved.extend_from_slice(names);
         if self.unresolved.len() > 2 * MAX_UNRESOLVED_NAMES {
@@ -95,6 +108,17 @@ impl Footprint {
                 self.unresolved.truncate(MAX_UNRESOLVED_NAMES);
                 self.add_opaque();
             }
+        }
+    }
+
+    /// For when a transaction has ended.
+    #[inline]
+    pub fn review(&mut self, catalog: &Catalog) {
+        if self.has(Effects::DDL) {
+            catalog.invalidate();
+        } else if self.judged.is_some_and(|judged| judged < catalog.changed_at()) {
+            // A statement that waited for a migration's lock has run its new triggers.
+            self.verdict.merge(&Verdict::opaque());
         }
     }
 

@@ -19,7 +19,7 @@ const MAX_OWED: usize = 4096;
 /// A pipeline gives way to waiting clients after this many transactions.
 const GROUPS_PER_TURN: u32 = 256;
 /// The portal for our own statements, which must not replace the client's unnamed one.
-const OWN_PORTAL: &[u8] = b"pgsluice portal";
+pub const OWN_PORTAL: &[u8] = b"pgsluice portal";
 /// Not valid SQL, on purpose. It says why in the server's log.
 const FAILING_STATEMENT: &str = "pgsluice fails this transaction on behalf of its client";
 
@@ -99,6 +99,7 @@ impl Relay<'_> {
             self.status == Status::Idle && !self.footprint.has(Effects::BEGINS) && !self.keeps_backend();
         let is_turn_over = || self.flow.group.is_multiple_of(GROUPS_PER_TURN) && pool.has_waiters();
         self.flow.preamble == Preamble::Sent
+            || self.concerns_channels()
             || pool.config.pool.mode == Mode::Statement
             || (may_be_new_transaction && (pool.is_rate_limited() || is_turn_over()))
     }
@@ -202,9 +203,8 @@ impl Relay<'_> {
             self.sync(Note::hidden(Sequel::None));
             return Ok(self.hold());
         }
-        self.footprint.add_opaque();
-        self.footprint.verdict.effects |= Effects::DDL;
         if message.tag == frontend::QUERY {
+            self.footprint.add_unread();
             self.out().extend_from_slice(message.bytes);
             self.set_unnamed(None);
             self.end_group_with_query(Sequel::Unread);
@@ -212,6 +212,10 @@ impl Relay<'_> {
             return Ok(Forwarded::Done);
         }
         let name = Fields(message.body()).text()?;
+        // A named one must be found afterwards, but the question would drop an unnamed one.
+        if !name.is_empty() {
+            self.footprint.add_opaque();
+        }
         self.expose(name, false);
         self.out().extend_from_slice(message.bytes);
         let sequel = if name.is_empty() { self.set_unnamed(None) } else { Sequel::None };

@@ -85,6 +85,10 @@ struct Flow {
     unnamed_changed: Option<(u32, Option<Arc<Prepared>>)>,
     /// The unnamed statement is one that was too long to keep, and whether it has been bound.
     long_unnamed: Option<bool>,
+    /// The statement whose Describe waits for it to be parsed again.
+    describing: Option<Arc<Prepared>>,
+    /// The client's last ReadyForQuery waits until the backend is settled.
+    withholds_ready: bool,
     /// The backend has yet to be given the client's settings.
     needs_preamble: bool,
     preamble: Preamble,
@@ -141,6 +145,9 @@ impl<'a> Relay<'a> {
         if self.needs_round_trip_first() {
             Box::pin(self.round_trip_first()).await.inspect_err(|_| self.is_broken = true)?;
         }
+        if !self.client.session.channels.is_empty() {
+            Box::pin(self.claim_notifications()).await;
+        }
         loop {
             match poll_fn(|cx| self.poll(cx)).await? {
                 Pause::Consult(sql, signal) => Box::pin(self.consult(sql, signal)).await,
@@ -176,8 +183,7 @@ impl<'a> Relay<'a> {
                     self.client.between_transactions(signals)?;
                     self.client.wire.trim(0);
                 } else {
-                    // A LISTEN must be in force before the client hears that it has committed.
-                    if !self.footprint.may_have(Effects::LISTENS | Effects::OPAQUE) {
+                    if !self.flow.withholds_ready {
                         _ = self.client.wire.poll_flush(cx);
                     }
                     return Poll::Ready(Ok(Pause::AtRest));
@@ -244,6 +250,8 @@ impl<'a> Relay<'a> {
 
     fn release(mut self) {
         let backend = &mut self.lease.backend;
+        backend.has_notified |= self.footprint.has(Effects::NOTIFIES | Effects::OPAQUE);
+        self.client.mailbox.set_backend(0);
         if self.footprint.needs_scrub {
             backend.applied = None;
         }

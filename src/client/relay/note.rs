@@ -33,6 +33,8 @@ pub enum Sequel {
     /// A change to a borrowed name, whose state is unknown if it fails.
     Borrowed(Box<[u8]>),
     Described(Box<Describing>),
+    /// A message that does nothing, and marks where the client gets this statement's description.
+    Recited(Arc<Prepared>),
     /// A Bind or a Describe of a slot, whose name must not show in an error.
     InSlot(SlotName, Arc<Prepared>),
     /// A simple query, which drops the unnamed statement.

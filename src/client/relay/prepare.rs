@@ -7,12 +7,13 @@
 use std::sync::Arc;
 
 use super::Relay;
-use super::forward::Forwarded;
+use super::forward::{Forwarded, OWN_PORTAL};
 use super::note::{Describing, Note, Sequel};
 use crate::backend::{SlotKey, SlotName};
 use crate::client::{Exit, Incoming};
-use crate::protocol::Ask;
+use crate::config::Mode;
 use crate::protocol::frontend::{self, Bind, NO_TYPES, Parse, Target};
+use crate::protocol::{Ask, Description, PgError, code};
 use crate::session::{Origin, Prepared};
 use crate::sql::Effects;
 
@@ -100,6 +101,10 @@ impl Relay<'_> {
         let statement = self.statement(bind.statement);
         let mut place = Place::OwnName;
         if let Some(statement) = &statement {
+            if let Some(error) = self.refusal_to_parse_again(statement) {
+                self.fail_with(error);
+                return Ok(Forwarded::Held);
+            }
             let (text, sql) = (&statement.text.text, &statement.text.sql);
             let rewritten = match self.rewrite(text, sql, Some(&bind)) {
                 Ok(edits) => (!edits.is_empty() && statement.origin != Origin::Sql).then(|| edits.apply(text)),
@@ -112,7 +117,11 @@ impl Relay<'_> {
             self.add_to_footprint(text, sql, Some(&bind));
         } else {
             self.expose(bind.statement, false);
-            self.footprint.add_opaque();
+            if self.flow.long_unnamed.is_some() || self.pin.is_some() {
+                self.footprint.add_unread();
+            } else {
+                self.footprint.add_opaque();
+            }
             self.flow.long_unnamed = self.flow.long_unnamed.map(|is_bound| is_bound || bind.statement.is_empty());
         }
         self.flow.has_run = true;
@@ -146,9 +155,17 @@ impl Relay<'_> {
             }
             match self.statement(target.name) {
                 None => self.expose(target.name, false),
+                // PostgreSQL answers this from memory too, even in a failed transaction.
+                Some(statement) if statement.description.get().is_some_and(Description::has_no_rows) => {
+                    self.send_close(OWN_PORTAL, Sequel::Recited(statement));
+                    return Ok(Forwarded::Done);
+                }
                 Some(statement) if !self.expose_executed(&statement.text.sql) => return Ok(self.hold()),
                 Some(holder) => match self.place(&holder, None) {
-                    Place::Pending => return Ok(self.hold()),
+                    Place::Pending => {
+                        self.flow.describing = Some(holder);
+                        return Ok(self.hold());
+                    }
                     Place::OwnName => {
                         sequel = Sequel::Described(Box::new(Describing { holder, parameters: Vec::new(), check: None }))
                     }
@@ -179,11 +196,24 @@ impl Relay<'_> {
                 self.flow.names_changed = Some(self.flow.group);
                 removed.map_or(Sequel::None, Sequel::Unregistered)
             }
-            _ => Sequel::None,
+            Target { name, .. } => {
+                self.portals.retain(|portal| *portal.0 != *name);
+                Sequel::None
+            }
         };
         self.out().extend_from_slice(message.bytes);
         self.ledger.push(Ask::Close, Note::client(sequel));
         Ok(Forwarded::Done)
+    }
+
+    /// A text that would now be read as another statement must not run.
+    #[inline]
+    pub(super) fn refusal_to_parse_again(&self, statement: &Prepared) -> Option<PgError> {
+        let has_changed = statement.text.reads_differently(self.client.session.dialect());
+        (has_changed && self.client.pool.config.pool.mode != Mode::Session).then(|| {
+            let cause = "client_encoding or standard_conforming_strings has changed since the statement was prepared";
+            PgError::error(code::NOT_SUPPORTED, cause).with_hint("Prepare it again.").asking_to_prepare_again()
+        })
     }
 
     /// Whether a setting that affects parsing may differ from what the session records.
@@ -236,7 +266,8 @@ impl Relay<'_> {
         rewritten: Option<&[u8]>,
         is_clients: bool,
     ) -> Place {
-        let known = statement.description.get();
+        // PostgreSQL lets the columns of a FETCH change with its cursor.
+        let known = statement.description.get().filter(|_| !starts_with(statement, b"fetch "));
         let holder = match known {
             Some(_) => Prepared::new(&statement.name, statement.text.clone(), Origin::Shared),
             None => statement.clone(),
@@ -320,8 +351,16 @@ impl Relay<'_> {
 }
 
 /// An unnamed statement must not settle on a generic plan, and one with 'now' in it must not keep an old time.
+/// The columns of a FETCH or an EXECUTE are those of something that is the client's own.
 fn is_private(statement: &Prepared) -> bool {
-    statement.name.is_empty() || statement.text.sql.effects.contains(Effects::PARSE_TIME_CLOCK)
+    statement.name.is_empty()
+        || statement.text.sql.effects.contains(Effects::PARSE_TIME_CLOCK)
+        || starts_with(statement, b"fetch ")
+        || starts_with(statement, b"execute ")
+}
+
+fn starts_with(statement: &Prepared, keyword: &[u8]) -> bool {
+    statement.text.sql.shape.text.starts_with(keyword)
 }
 
 fn needs_attention(statement: &Prepared) -> bool {

@@ -12,7 +12,7 @@ use crate::client::Exit;
 use crate::config::Mode;
 use crate::pool::{PinReason, SetOutcome};
 use crate::protocol::frame::Message;
-use crate::session::Sequences;
+use crate::session::{Sequences, Settings, Signals, assignment};
 use crate::sql::{Effects, Lone, quote};
 
 /// The client's `search_path` is in force, so nothing here is left to it.
@@ -52,6 +52,11 @@ struct Inquiry {
     channels: bool,
 }
 
+/// What a setting that `pg_settings` omits usually reads when it is not set.
+fn blank(name: &str) -> Option<&'static str> {
+    if name == "role" { Some("none") } else { name.contains('.').then_some("") }
+}
+
 /// The rows that begin with one label, without it.
 fn rows<'a>(outcome: &'a Outcome, label: &'a str) -> impl Iterator<Item = &'a [String]> {
     outcome
@@ -70,7 +75,22 @@ impl Relay<'_> {
         let effects = Effects::SEQUENCES | Effects::OPAQUE | Effects::HOLDINGS | Effects::TAINTS | Effects::LISTENS;
         let is_dirty =
             self.footprint.may_have(effects | Effects::UNSURE_SETTINGS) || !self.footprint.verdict.settings.is_empty();
-        (is_dirty || self.pin.is_some()) && self.client.pool.config.pool.mode != Mode::Session
+        (is_dirty || self.pin.is_some() || self.flow.withholds_ready)
+            && self.client.pool.config.pool.mode != Mode::Session
+    }
+
+    /// Whether settling can add to the reply: a LISTEN must be in force before the client hears that it has
+    /// committed, and its own notifications and changed settings come before its ReadyForQuery.
+    #[inline]
+    pub(super) fn has_more_to_tell(&self) -> bool {
+        (self.footprint.may_have(Effects::OPAQUE) || self.concerns_channels())
+            && self.client.pool.config.pool.mode != Mode::Session
+    }
+
+    #[inline]
+    pub(super) fn concerns_channels(&self) -> bool {
+        self.footprint.has(Effects::LISTENS)
+            || (self.footprint.has(Effects::NOTIFIES) && !self.client.session.channels.is_empty())
     }
 
     #[inline]
@@ -103,7 +123,11 @@ impl Relay<'_> {
         }
         let mut inquiry = self.inquiry();
         let outcome = self.ask(&mut inquiry).await.inspect_err(|_| self.is_broken = true)?;
-        self.carry_settings(&inquiry, &outcome);
+        let restoring = self.carry_settings(&inquiry, &outcome);
+        if !restoring.is_empty() {
+            let restored = self.run_own(&restoring.join("; ")).await.and_then(Outcome::succeeded);
+            restored.inspect_err(|_| self.is_broken = true)?;
+        }
         self.client
             .session
             .sequences
@@ -111,7 +135,24 @@ impl Relay<'_> {
         outcome.notices.iter().for_each(|notice| self.client.session.sequences.record_notice(notice));
         let listens = inquiry.channels && self.carry_channels(&outcome).await?;
         self.update_pin(&inquiry, &outcome, listens);
+        self.lease.backend.has_notified |= self.footprint.has(Effects::NOTIFIES | Effects::OPAQUE);
+        if !self.client.session.channels.is_empty() {
+            self.claim_notifications().await;
+            self.client.between_transactions(Signals::NOTIFIED)?;
+        }
+        if std::mem::take(&mut self.flow.withholds_ready) {
+            self.client.session.report(&self.lease.backend.reported, self.client.wire.output.tail());
+            self.status.write(self.client.wire.output.tail());
+        }
         Ok(())
+    }
+
+    /// Waits for what the backend has notified so far. What it notifies from now on is this client's doing.
+    pub(super) async fn claim_notifications(&mut self) {
+        if std::mem::take(&mut self.lease.backend.has_notified) {
+            self.client.pool.site.hub.catch_up().await;
+        }
+        self.client.mailbox.set_backend(self.lease.backend.canceller.key.pid);
     }
 
     fn inquiry(&mut self) -> Inquiry {
@@ -158,11 +199,7 @@ impl Relay<'_> {
                 return Ok(Outcome::default());
             }
             let outcome = self.run_own(&query).await?;
-            for notification in &outcome.notifications {
-                if self.is_news(Message(notification).body()) {
-                    self.client.wire.output.push(notification);
-                }
-            }
+            outcome.notifications.iter().for_each(|notification| self.take_notification(Message(notification)));
             inquiry.harvest = match (&outcome.error, inquiry.harvest) {
                 (None, _) | (_, Harvest::None) => return outcome.succeeded(),
                 (_, Harvest::Quick) => {
@@ -182,11 +219,18 @@ impl Relay<'_> {
     fn query_for(&mut self, inquiry: &Inquiry) -> String {
         let mut query = String::new();
         let mut add = |statement: &str| _ = write!(query, "{statement};");
-        let value_of = |name| quote::encoded(&format!("pg_catalog.current_setting({name}, true)"));
-        for (index, name) in inquiry.settings.iter().map(|name| quote::literal(name.as_bytes())).enumerate() {
+        for (index, name) in inquiry.settings.iter().enumerate() {
+            let (literal, value) = (quote::literal(name.as_bytes()), quote::encoded("v"));
+            // A role or a database may have a default of its own, and then a blank value must be carried.
+            let default = match blank(name).filter(|_| !inquiry.scans_settings) {
+                Some(blank) => format!(
+                    "CASE WHEN v {EQUALS} '{blank}' THEN pg_catalog.set_config({literal}, NULL, true) ELSE '' END"
+                ),
+                None => "''".into(),
+            };
             add(&format!(
-                "SELECT 'named', {index}, v FROM (SELECT {} OFFSET 0) s(v) WHERE v IS NOT NULL",
-                value_of(name)
+                "SELECT 'named', {index}, {value}, {default} \
+                 FROM (SELECT pg_catalog.current_setting({literal}, true) OFFSET 0) s(v) WHERE v IS NOT NULL"
             ));
         }
         if inquiry.scans_settings && inquiry.settings.iter().any(|name| &**name == "statement_timeout") {
@@ -197,7 +241,7 @@ impl Relay<'_> {
             add(&format!(
                 "SELECT 'scanned', pg_catalog.lower(name), source, {} FROM pg_catalog.pg_show_all_settings() \
                  WHERE source {EQUALS} 'session' OR pg_catalog.lower(name) {EQUALS} ANY (ARRAY[{}])",
-                value_of("name".into()),
+                quote::encoded("pg_catalog.current_setting(name, true)"),
                 custom.join(", ")
             ));
         }
@@ -243,82 +287,100 @@ impl Relay<'_> {
         query
     }
 
-    fn carry_settings(&mut self, inquiry: &Inquiry, outcome: &Outcome) {
-        if inquiry.settings.is_empty() {
-            return;
-        }
-        let (session, pool) = (&mut self.client.session, &self.client.pool);
-        let startup = &session.startup.settings;
-        let mut changes: Vec<(&str, Option<Vec<u8>>)> = Vec::new();
-        if inquiry.scans_settings {
-            // Whatever the scan does not find has been reset.
-            changes.extend(session.settings.names().map(|name| (name, startup.get(name).map(Vec::from))));
-        }
+    /// The value of each setting that was asked about and is set, or `None` for one that is not.
+    fn read_settings<'a>(&self, inquiry: &'a Inquiry, outcome: &'a Outcome) -> Vec<(&'a str, Option<Vec<u8>>)> {
         let scanned: Vec<_> = rows(outcome, "scanned").filter_map(|row| <&[String; 3]>::try_from(row).ok()).collect();
-        for row in rows(outcome, "named") {
-            let (Some(name), Some(value)) =
-                (row[0].parse().ok().and_then(|index: usize| inquiry.settings.get(index)), quote::decode(&row[1]))
-            else {
-                continue;
+        // The scan's own time limit hides the client's.
+        let is_named_only = |name: &str| name == "statement_timeout" && inquiry.settings.contains(&name.into());
+        let named = rows(outcome, "named").filter_map(|row| {
+            let [index, value, default] = row else { return None };
+            let (name, value) = (&**inquiry.settings.get(index.parse::<usize>().ok()?)?, quote::decode(value)?);
+            let is_default = match blank(name) {
+                Some(blank) if inquiry.scans_settings => {
+                    value == blank.as_bytes() && self.client.session.settings.get(name) != Some(&value)
+                }
+                Some(blank) => value == blank.as_bytes() && default == blank,
+                None => name == "session_authorization" && value == self.client.pool.login.user.as_bytes(),
             };
-            let is_default = match &**name {
-                "role" => value == b"none",
-                "session_authorization" => value == pool.login.user.as_bytes(),
-                _ => value.is_empty() && name.contains('.'),
-            };
-            let is_scanned = scanned.iter().any(|row| row[0] == **name) && &**name != "statement_timeout";
-            if !inquiry.scans_settings || !is_scanned {
-                changes.push((name, Some(value).filter(|_| !is_default)));
-            }
-        }
-        let has_own_timeout = inquiry.settings.iter().any(|name| &**name == "statement_timeout");
-        for [name, source, value] in scanned {
-            let is_carried = !matches!(
-                &**name,
-                "transaction_isolation" | "transaction_read_only" | "transaction_deferrable" | "seed"
-            );
-            if source == "session" && is_carried && !(has_own_timeout && name == "statement_timeout") {
-                changes.push((name, quote::decode(value)));
-            }
-        }
-        let settings = session.settings.with(changes.iter().map(|(name, value)| (*name, value.as_deref())));
+            let is_scanned = scanned.iter().any(|row| row[0] == name) && !is_named_only(name);
+            (!is_scanned).then_some((name, Some(value).filter(|_| !is_default)))
+        });
+        let is_carried = |name: &str| {
+            !["transaction_isolation", "transaction_read_only", "transaction_deferrable", "seed"].contains(&name)
+        };
+        let set = scanned.iter().filter(|row| row[1] == "session" && is_carried(&row[0]) && !is_named_only(&row[0]));
+        named.chain(set.map(|[name, _, value]| (&**name, quote::decode(value)))).collect()
+    }
 
-        if let Some((text, sql)) =
-            self.footprint.sets.take().filter(|_| self.footprint.statements == 1 && !self.footprint.has_failed)
-        {
-            let outcome_of = |lone: &Lone| {
-                let Lone::Set { name, .. } = lone else { return None };
-                Some(SetOutcome { name: name.clone(), value: settings.get(name)?.into() })
-            };
-            let outcomes: Option<_> = sql.lone().iter().map(outcome_of).collect();
-            outcomes.into_iter().for_each(|outcomes| pool.known_settings.learn(&text, &session.settings, outcomes));
-            inquiry
-                .custom
-                .iter()
-                .for_each(|name| pool.known_settings.learn_form(name, rows(outcome, "defined").count() == 0));
+    /// Returns the statements that put back the startup values of settings that opaque code has reset.
+    fn carry_settings(&mut self, inquiry: &Inquiry, outcome: &Outcome) -> Vec<String> {
+        if inquiry.settings.is_empty() {
+            return Vec::new();
         }
-        // Code that reset a setting has left the server's default, where the client expects its startup value.
+        let found = self.read_settings(inquiry, outcome);
+        let (session, mut restoring) = (&self.client.session, Vec::new());
+        // Whatever a scan does not find has been reset.
+        let mut changes: Vec<_> =
+            session.settings.names().filter(|_| inquiry.scans_settings).map(|name| (name, None)).collect();
+        changes.extend(found.iter().map(|(name, value)| (*name, value.as_deref())));
+        let mut settings = session.settings.with(changes);
+        for (name, value) in session.startup.settings.values().filter(|_| inquiry.scans_settings) {
+            let is_visibly_set = self.footprint.verdict.settings.contains(&name.into());
+            let is_reset = match (settings.get(name), session.settings.get(name)) {
+                (None, before) => blank(name).is_none() || (before.is_some() && !is_visibly_set),
+                (Some(now), before) => {
+                    name == "statement_timeout" && now == b"0" && before != Some(now) && !is_visibly_set
+                }
+            };
+            if is_reset {
+                settings = settings.with([(name, Some(value))]);
+                restoring.push(assignment(name, Some(value), false));
+            }
+        }
+        self.learn_sets(inquiry, outcome, &settings);
+        // Opaque code may have made custom settings whose names are unknown.
         self.footprint.needs_scrub |= inquiry.scans_settings && self.footprint.has(Effects::OPAQUE);
         self.lease.backend.applied = Some(settings.clone());
-        session.settings = settings;
+        self.client.session.settings = settings;
+        restoring
+    }
+
+    /// Remembers what came of a request that was nothing but SETs.
+    fn learn_sets(&mut self, inquiry: &Inquiry, outcome: &Outcome, settings: &Settings) {
+        let sets = self.footprint.sets.take().filter(|_| self.footprint.statements == 1 && !self.footprint.has_failed);
+        let (Some((text, sql)), known) = (sets, &self.client.pool.known_settings) else { return };
+        let outcome_of = |lone: &Lone| {
+            let Lone::Set { name, .. } = lone else { return None };
+            Some(SetOutcome { name: name.clone(), value: settings.get(name)?.into() })
+        };
+        if let Some(outcomes) = sql.lone().iter().map(outcome_of).collect() {
+            known.learn(&text, &self.client.session.settings, outcomes);
+        }
+        inquiry.custom.iter().for_each(|name| known.learn_form(name, rows(outcome, "defined").count() == 0));
     }
 
     /// Moves the backend's channels to the shared connection. Returns whether some had to stay.
     async fn carry_channels(&mut self, outcome: &Outcome) -> Result<bool, Exit> {
-        let mut added = Vec::new();
+        let (mut added, mut unlistened) = (Vec::new(), Vec::new());
         for channel in decoded(outcome, "channel") {
             let marker = channel.strip_prefix(SlotName::prefix().as_bytes());
             match marker
                 .and_then(|index| self.footprint.unlistens.get(str::from_utf8(index).ok()?.parse::<usize>().ok()?))
             {
-                Some(unlistened) => self.client.stop_listening(unlistened.as_deref()),
+                Some(channel) => unlistened.push(channel),
                 None => added.push(channel),
             }
         }
+        // A channel that is dropped and taken again in one transaction has no gap.
+        let is_dropped = |channel: &&Vec<u8>| {
+            unlistened.iter().any(|one| one.as_ref().is_none_or(|one| one == *channel)) && !added.contains(channel)
+        };
+        let dropped: Vec<_> = self.client.session.channels.iter().filter(is_dropped).cloned().collect();
+        dropped.iter().for_each(|channel| self.client.stop_listening(Some(channel)));
         if !self.client.shares_listening() {
             return Ok(!added.is_empty());
         }
-        // The client's ReadyForQuery is waiting in its output, and must not go before this is done.
+        // The client's CommandComplete is waiting in its output, and must not go before this is done.
         let reply = std::mem::take(&mut self.client.wire.output);
         let subscribed = self.client.listen(added).await;
         self.client.wire.output = reply;
