@@ -5,4 +5,13 @@
 #![allow(clippy::unwrap_used)]
 
 mod connections;
+mod departures;
+mod differential;
+mod listen;
+mod pins;
+mod prepared;
+mod protocol;
+mod sequences;
+mod settings;
 pub mod support;
+mod verdicts;

@@ -95,7 +95,7 @@ pub struct Client {
     pub greeting: Replies,
     /// The latest ParameterStatus values.
     pub reported: BTreeMap<String, String>,
-    /// `channel:payload` of those that have arrived.
+    /// `channel:payload` of those that have arrived, with ` (own)` after one from the client's own pid.
     pub notifications: VecDeque<String>,
 }
 
@@ -145,7 +145,10 @@ impl Client {
         self.socket.read_exact(&mut reply.body)?;
         match tag {
             b'S' => _ = self.reported.insert(reply.strings(0).remove(0), reply.strings(0).remove(1)),
-            b'A' => self.notifications.push_back(reply.strings(4)[..2].join(":")),
+            b'A' => {
+                let own = if reply.body[..4] == self.cancel_key()[..4] { " (own)" } else { "" };
+                self.notifications.push_back(reply.strings(4)[..2].join(":") + own);
+            }
             _ => {}
         }
         Ok(reply)

@@ -7,6 +7,8 @@ use super::{Client, Endpoint, Pooler, Postgres, eventually};
 
 /// Of every role that the tests make.
 pub const PASSWORD: &str = "secret";
+/// For `PASSWORD`, with one round of hashing, which is slow in a debug build.
+pub const VERIFIER: &str = "SCRAM-SHA-256$1:c2FsdA==$wN56iZgRmJc8bLR+mwOwuVJuCvu3CIrVguKdgdp7J6s=:ywJYVz0nm/y3tcyI3qXB89hBjaX1PJEJLUzrN3+/5aM=";
 
 pub struct Database {
     pub server: Arc<Postgres>,
@@ -19,16 +21,21 @@ impl Database {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let name = format!("test{}", COUNT.fetch_add(1, Relaxed));
         let mut superuser = server.superuser("postgres");
-        superuser.run(&format!("CREATE ROLE {name} LOGIN CREATEDB REPLICATION PASSWORD '{PASSWORD}'"));
+        superuser.run(&format!("CREATE ROLE {name} LOGIN CREATEDB REPLICATION PASSWORD '{VERIFIER}'"));
         superuser.run(&format!("CREATE DATABASE {name} OWNER {name} TEMPLATE template0"));
         Self { server, name }
     }
 
     /// A pooler for every database of the server, with these further settings.
     pub fn pooler(&self, settings: &str) -> Pooler {
+        self.pooler_knowing(PASSWORD, settings)
+    }
+
+    /// The same, given `PASSWORD` or `VERIFIER`.
+    pub fn pooler_knowing(&self, password: &str, settings: &str) -> Pooler {
         let (port, name) = (self.server.port, &self.name);
         let databases = format!("databases:\n  \"*\": {{host: 127.0.0.1, port: {port}}}");
-        Pooler::start(&format!("{databases}\nusers:\n  {name}: {{password: {PASSWORD}}}\n{settings}\n"), name)
+        Pooler::start(&format!("{databases}\nusers:\n  {name}: {{password: '{password}'}}\n{settings}\n"), name)
     }
 
     /// The way to the server that goes around the pooler.

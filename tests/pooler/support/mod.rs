@@ -10,7 +10,7 @@ mod reply;
 use std::time::{Duration, Instant};
 
 pub use client::{Client, Endpoint};
-pub use database::{Database, PASSWORD};
+pub use database::{Database, PASSWORD, VERIFIER};
 pub use pooler::Pooler;
 pub use postgres::Postgres;
 pub use reply::{Replies, Reply};

@@ -1,0 +1,59 @@
+//! `lastval` and `currval` on shared backends.
+
+use crate::support::message::*;
+use crate::support::setup;
+
+#[test]
+fn concurrent_clients_each_read_their_own_values() {
+    let (_database, pooler) = setup("pool: {size: 2}");
+    pooler.connect().run("CREATE TABLE t (id serial)");
+    std::thread::scope(|scope| {
+        for mut client in (0..6).map(|_| pooler.connect()) {
+            scope.spawn(move || {
+                client.exchange(&[parse("last", "SELECT lastval()"), sync()]).ok();
+                for _ in 0..30 {
+                    let id = client.value("INSERT INTO t DEFAULT VALUES RETURNING id");
+                    assert_eq!(client.exchange(&[run("last", &[]), sync()]).value(), id);
+                    assert_eq!(client.exchange(&[extended("SELECT currval($1)", &["t_id_seq"]), sync()]).value(), id);
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn a_client_that_drew_no_value_gets_an_error_and_never_anothers() {
+    let (_database, pooler) = setup("pool: {size: 1}");
+    let (mut client, mut other) = (pooler.connect(), pooler.connect());
+    client.run("CREATE TABLE t (id serial, n int CHECK (n > 0)); CREATE VIEW v AS SELECT lastval()");
+    for draw in
+        ["INSERT INTO t (n) VALUES (1)", "INSERT INTO t (n) VALUES (0)", "DO 'BEGIN INSERT INTO t DEFAULT VALUES; END'"]
+    {
+        for read in ["SELECT lastval()", "SELECT currval('t_id_seq')", "TABLE v"] {
+            client.query(draw);
+            assert_eq!(other.query(read).sqlstate(), "55000", "{draw}; {read}");
+        }
+    }
+}
+
+#[test]
+fn a_value_drawn_earlier_in_the_same_query_wins_over_the_remembered_one() {
+    let (_database, pooler) = setup("pool: {size: 1}");
+    let mut client = pooler.connect();
+    client.run("CREATE TABLE t (id serial); PREPARE p AS INSERT INTO t DEFAULT VALUES; EXECUTE p");
+    let draws = ["INSERT INTO t DEFAULT VALUES", "EXECUTE p", "DO 'BEGIN INSERT INTO t DEFAULT VALUES; END'"];
+    for (id, draw) in (2..).zip(draws) {
+        assert_eq!(client.value(&format!("{draw}; SELECT lastval(), currval('t_id_seq')")), format!("{id}|{id}"));
+    }
+}
+
+#[test]
+fn a_child_row_takes_its_parents_id_from_currval() {
+    let (_database, pooler) = setup("pool: {size: 1}");
+    let (mut client, mut other) = (pooler.connect(), pooler.connect());
+    client.run("CREATE TABLE parent (id serial); CREATE TABLE child (id serial, parent int)");
+    (0..3).for_each(|_| _ = client.run("INSERT INTO parent DEFAULT VALUES"));
+    other.run("INSERT INTO parent DEFAULT VALUES");
+    let insert = "INSERT INTO child (parent) VALUES (currval(pg_get_serial_sequence('parent', 'id'))) RETURNING *";
+    assert_eq!(client.value(insert), "1|3");
+}
