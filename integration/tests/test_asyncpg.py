@@ -57,13 +57,13 @@ def test_prepared_statements_outlive_transactions_and_errors(db: Database) -> No
         insert = await connection.prepare(f"INSERT INTO items (client, n) VALUES ({client}, $1) RETURNING client, n")
         assert [parameter.name for parameter in insert.get_parameters()] == ["int4"]
         for n in range(10):
+            assert tuple(await insert.fetchrow(n)) == (client, n)
             async with connection.transaction(isolation="repeatable_read"):
                 assert tuple(await insert.fetchrow(n)) == (client, n)
                 with pytest.raises(asyncpg.CheckViolationError):
                     async with connection.transaction():
                         await insert.fetchrow(-1)
                 assert await connection.fetchval("SHOW transaction_isolation") == "repeatable read"
-            assert tuple(await insert.fetchrow(n)) == (client, n)
         with pytest.raises(asyncpg.UndefinedTableError):
             await connection.prepare("SELECT * FROM missing")
 
