@@ -75,15 +75,23 @@ function last_insert_id_with_a_trigger(PDO $pdo, int $client): void
     same($pdo->lastInsertId(), $pdo->lastInsertId('log_id_seq'));
 }
 
-function last_insert_id_inside_the_next_insert(PDO $pdo, int $client): void
+function checkLinks(PDO $pdo, int $client, string $call): void
 {
     for ($n = 0; $n < 10; $n++) {
-        foreach (["currval('items_id_seq')", 'lastval()'] as $call) {
-            $pdo->exec("INSERT INTO items (client, n) VALUES ($client, $n)");
-            $parent = (int) $pdo->lastInsertId();
-            same($parent, $pdo->query("INSERT INTO links (parent) VALUES ($call) RETURNING parent")->fetchColumn());
-        }
+        $pdo->exec("INSERT INTO items (client, n) VALUES ($client, $n)");
+        $parent = (int) $pdo->lastInsertId();
+        same($parent, $pdo->query("INSERT INTO links (parent) VALUES ($call) RETURNING parent")->fetchColumn());
     }
+}
+
+function currval_inside_the_next_insert(PDO $pdo, int $client): void
+{
+    checkLinks($pdo, $client, "currval('items_id_seq')");
+}
+
+function lastval_inside_the_next_insert(PDO $pdo, int $client): void
+{
+    checkLinks($pdo, $client, 'lastval()');
 }
 
 function scrolling_cursors(PDO $pdo, int $client): void

@@ -36,7 +36,8 @@ def test_sqlx(db: Database, scenario: str) -> None:
         "last_insert_id",
         "last_insert_id_of_a_sequence",
         "last_insert_id_with_a_trigger",
-        "last_insert_id_inside_the_next_insert",
+        "currval_inside_the_next_insert",
+        "lastval_inside_the_next_insert",
         "scrolling_cursors",
     ],
 )
