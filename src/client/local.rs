@@ -18,6 +18,8 @@ use crate::protocol::{Extended, PgError, Reported, Request, code, frame};
 use crate::session::{Origin, Prepared, Settings, Transaction, is_plain_application_name};
 use crate::sql::{Kind, Lone, Operand, Sql};
 
+const MAX_CHANNELS: usize = 10_000;
+
 /// How recently the server must have accepted a Parse for its answer to be repeated.
 #[derive(Clone, Copy)]
 pub enum Verified {
@@ -194,7 +196,7 @@ impl Client {
             reported.replace(&outcome.name, &outcome.value);
             Step::Settings(settings.clone(), reported.clone(), "SET")
         };
-        Some(outcomes.iter().map(step).collect())
+        Some(outcomes.iter().map(step).collect()).filter(|_| !settings.is_too_large())
     }
 
     /// Without a backend a session holds no lock or cursor, so resetting it is bookkeeping.
@@ -235,7 +237,12 @@ impl Client {
         if added.is_empty() {
             return Ok(Ok(()));
         }
+        let count = self.session.channels.len();
         let subscription = async {
+            if count > MAX_CHANNELS {
+                let cause = format!("a client may listen to at most {MAX_CHANNELS} channels");
+                return Err(PgError::error(code::LIMIT_EXCEEDED, cause));
+            }
             pool.limit(Instant::now())?;
             pool.site.hub.listen(added.clone(), mailbox, pool.login.clone()).await.map_err(|failure| {
                 match failure.refusal() {

@@ -32,6 +32,8 @@ use crate::session::{Mailbox, Session, Signals, Transaction};
 
 /// Past this much in a buffer, nothing more is put in it until it drains.
 const HIGH_WATER: usize = 64 << 10;
+/// Where the channel starts in a NotificationResponse.
+const NOTIFICATION_TEXT: usize = 9;
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
 
 struct Client {
@@ -140,7 +142,13 @@ impl Client {
                 notification_channel(Message(message).body()).is_ok_and(|name| self.session.channels.contains(name))
             };
             let notifications = self.mailbox.take_notifications();
-            notifications.iter().filter(is_wanted).for_each(|message| self.wire.output.push(message));
+            for message in notifications.iter().filter(is_wanted) {
+                if !self.shares_listening() && !message.iter().skip(NOTIFICATION_TEXT).all(u8::is_ascii) {
+                    let cause = "client_encoding has changed since LISTEN, so a notification cannot be converted";
+                    return Err(Exit::Fatal(PgError::fatal(code::NOT_SUPPORTED, cause)));
+                }
+                self.wire.output.push(message);
+            }
         }
         if signals.contains(Signals::DRAIN) {
             return Err(Exit::Fatal(PgError::fatal(code::TERMINATED, "shutting down").with_hint("Reconnect.")));

@@ -107,7 +107,11 @@ impl PgError {
     }
 
     pub fn write(&self, out: &mut Vec<u8>) {
-        frame::write(out, backend::ERROR, |out| out.extend_from_slice(&self.0));
+        self.write_as(backend::ERROR, out);
+    }
+
+    pub fn write_as(&self, tag: u8, out: &mut Vec<u8>) {
+        frame::write(out, tag, |out| out.extend_from_slice(&self.0));
     }
 }
 

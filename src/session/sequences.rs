@@ -22,6 +22,23 @@ struct Values {
     current: Vec<(u32, i64)>,
 }
 
+impl Values {
+    /// The last value, behind the checks that `lastval` makes, if the sequence that it came from is known.
+    fn guarded(&self, last: i64) -> String {
+        let sources: Vec<_> = self.current.iter().filter(|known| known.1 == last).map(|known| known.0).collect();
+        if_readable(&sources, last)
+    }
+}
+
+/// `value`, or the server's own error if each of these sequences is gone or may not be read.
+fn if_readable(sequences: &[u32], value: i64) -> String {
+    let value = format!("'{value}'::pg_catalog.int8");
+    let Some(first) = sequences.first() else { return value };
+    let is_readable = |oid| format!("pg_catalog.has_sequence_privilege('{oid}'::pg_catalog.oid, 'SELECT, USAGE')");
+    let any = sequences.iter().map(is_readable).collect::<Vec<_>>().join(" OR ");
+    format!("CASE WHEN {any} THEN {value} ELSE pg_catalog.currval('{first}') END")
+}
+
 impl Sequences {
     pub fn is_empty(&self) -> bool {
         self.0.is_none()
@@ -30,7 +47,8 @@ impl Sequences {
     /// The sequences whose values may have changed on a backend that ran statements with this verdict.
     fn suspects(&self, verdict: &Verdict) -> Vec<String> {
         let mut names: Vec<_> = verdict.sequences.iter().map(|name| quote::literal(name.as_bytes())).collect();
-        if let Some(values) = self.0.as_ref().filter(|_| is_unsure(verdict)) {
+        // A name may have meant another sequence when it was used, so every known value is in doubt.
+        if let Some(values) = &self.0 {
             names.extend(values.current.iter().map(|(oid, _)| format!("'{oid}'")));
         }
         names
@@ -87,7 +105,7 @@ impl Sequences {
             let alias = |name| if read.in_from { format!(" AS {name}") } else { String::new() };
             match (&read.sequence, values.last) {
                 (None, Some(last)) if !own.effects.contains(Effects::SEQUENCES) => {
-                    let constant = format!("(SELECT '{last}'::pg_catalog.int8 AS lastval){}", alias("lastval"));
+                    let constant = format!("(SELECT {} AS lastval){}", values.guarded(last), alias("lastval"));
                     edits.replace(read.call.clone(), constant);
                 }
                 (Some(argument), _) if !values.current.is_empty() => {
@@ -99,7 +117,7 @@ impl Sequences {
                         );
                     }
                     for (oid, value) in &values.current {
-                        _ = write!(before, " WHEN '{oid}' THEN '{value}'::pg_catalog.int8");
+                        _ = write!(before, " WHEN '{oid}' THEN {}", if_readable(&[*oid], *value));
                     }
                     before += " ELSE pg_catalog.currval(pgsluice_sequence) END AS currval FROM (SELECT (";
                     let after = format!(")::pg_catalog.regclass AS pgsluice_sequence) s){}", alias("currval"));

@@ -9,6 +9,9 @@ use crate::sql::{Effects, quote};
 
 /// In the order that they must be set. RESET ALL leaves them alone.
 const IDENTITY: [&str; 2] = ["session_authorization", "role"];
+/// A client with more than this is not moved between backends.
+const MAX_NAMES: usize = 1000;
+const MAX_BYTES: usize = 1 << 20;
 const APPLICATION_NAME: &str = "application_name";
 
 /// Values are in the server's encoding. `None` is a custom setting that was set and then reset: it reads as '', where
@@ -89,6 +92,10 @@ impl Settings {
     /// Equal for two sets under which any text parses to the same statement.
     pub fn parse_context(&self) -> &Option<Arc<[u8]>> {
         &self.0.parse_context
+    }
+
+    pub fn is_too_large(&self) -> bool {
+        self.0.entries.len() > MAX_NAMES || self.values().map(|(_, value)| value.len()).sum::<usize>() > MAX_BYTES
     }
 
     pub fn has_identity(&self) -> bool {

@@ -25,6 +25,7 @@ pub enum Kind {
 pub struct Command {
     /// Its place among the query's statements.
     pub index: usize,
+    pub is_last: bool,
     pub span: Range<usize>,
     pub action: Action,
 }

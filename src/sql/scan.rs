@@ -140,7 +140,8 @@ impl Scan {
                 scan.details.until_read = (verdict, sorted(scan.names.clone()));
             }
             if let (Some(action), [first, .., last]) = (Action::read(Cursor(statement)), statement) {
-                scan.details.commands.push(Command { index, span: first.start..last.end(), action });
+                let is_last = index + 1 == statements.len();
+                scan.details.commands.push(Command { index, is_last, span: first.start..last.end(), action });
             }
         }
         let lone: Option<Vec<_>> = statements.iter().map(|statement| Lone::read(Cursor(statement))).collect();

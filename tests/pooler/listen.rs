@@ -92,3 +92,24 @@ fn a_listener_in_another_encoding_keeps_a_backend_that_converts_for_it() {
     listener.run("UNLISTEN *");
     pooler.await_metric("pgsluice_pinned", 0);
 }
+
+#[test]
+fn a_client_cannot_listen_to_endless_channels() {
+    let (_database, pooler) = setup("");
+    let mut client = pooler.connect();
+    client.run("DO $$ BEGIN FOR n IN 1..10000 LOOP EXECUTE 'LISTEN c' || n; END LOOP; END $$");
+    assert_eq!(client.query("LISTEN more").sqlstate(), "54000");
+    client.run("NOTIFY more; NOTIFY c10000");
+    assert_eq!(client.notification(), "c10000: (own)");
+}
+
+#[test]
+fn a_notification_is_never_delivered_in_the_wrong_encoding() {
+    let (database, pooler) = setup("");
+    let mut listener = pooler.connect();
+    listener.run("LISTEN c");
+    listener.run("SET NAMES 'LATIN1'");
+    database.direct().run("NOTIFY c, 'plain'; NOTIFY c, 'é'");
+    assert_eq!(listener.until_closed().sqlstate(), "0A000");
+    assert_eq!(listener.notifications, ["c:plain"]);
+}

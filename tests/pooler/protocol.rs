@@ -186,3 +186,23 @@ fn a_malformed_message_rolls_its_transaction_back() {
         assert_eq!(pooler.connect().value("SELECT count(*) FROM t"), "0");
     }
 }
+
+#[test]
+fn a_query_between_an_execute_and_its_sync_commits_and_spoils_no_backend() {
+    let (_database, pooler) = setup("pool: {size: 1}");
+    let (mut client, mut other) = (pooler.connect(), pooler.connect());
+    client.run("CREATE TABLE t (n int)");
+    client.exchange(&[extended("INSERT INTO t VALUES (1)", &[]), query("INSERT INTO t VALUES (2)"), sync()]).ok();
+    assert_eq!(client.until(b'Z').ok().status(), 'I');
+    assert_eq!(other.value("SELECT sum(n) FROM t"), "3");
+}
+
+#[test]
+fn a_query_after_unsynced_messages_gets_its_ready_when_it_fails() {
+    let (_database, pooler) = setup("pool: {size: 1}");
+    let mut client = pooler.connect();
+    client.run("PREPARE p AS SELECT 1");
+    pooler.connect().run("SELECT 1");
+    client.query("BEGIN; SELECT 1/0");
+    assert_eq!(client.exchange(&[close(b'P', ""), query("EXECUTE p")]).tags(), "3EZ");
+}

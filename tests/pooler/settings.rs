@@ -85,3 +85,14 @@ fn a_value_outside_ascii_follows_a_client_in_another_encoding() {
     assert_eq!(pooler.connect().value("SELECT 'é', current_setting('app.tenant')"), "é|");
     assert!(client.run("SHOW app.tenant").0[1].body.ends_with(b"caf\xe9"));
 }
+
+#[test]
+fn settings_too_large_to_carry_stay_on_their_backend() {
+    let (_database, pooler) = setup("pool: {size: 1}");
+    let mut client = pooler.connect();
+    client.run("SELECT set_config('app.large', repeat('x', 2000000), false) IS NULL");
+    assert_eq!(client.value("SELECT length(current_setting('app.large'))"), "2000000");
+    assert_eq!(pooler.metric("pgsluice_pinned hidden_state"), 1.0);
+    drop(client);
+    assert_eq!(pooler.connect().value("SELECT current_setting('app.large', true)"), "NULL");
+}

@@ -26,14 +26,16 @@ pub struct Progress {
     completed: usize,
     /// How many statements of ours come next.
     pub hiding: usize,
-    steps: VecDeque<(usize, Step)>,
+    /// For each command: its place, what follows from it, and how many statements of ours come after it.
+    steps: VecDeque<(usize, Step, usize)>,
+    /// The CommandComplete that waits for those. The last of a query must not come if its commit fails.
+    withheld: Vec<u8>,
     shifts: Shifts,
 }
 
 impl Progress {
-    /// Takes the error that ends the query, and makes it point into the text that the client sent.
-    pub fn failed(&mut self, error: PgError) -> PgError {
-        self.hiding = 0;
+    /// Makes an error or a notice point into the text that the client sent.
+    pub fn locate(&self, error: PgError) -> PgError {
         match error.field(b'P').and_then(|position| str::from_utf8(position).ok()?.parse().ok()) {
             Some(position) => error.with(b'P', self.shifts.original(position)),
             None => error,
@@ -42,7 +44,6 @@ impl Progress {
 }
 
 enum Step {
-    Hide(usize),
     Prepared(Arc<Prepared>),
     Act(Action),
 }
@@ -63,25 +64,39 @@ impl Relay<'_> {
             Some(opening) => opening.sql,
             None => self.client.pool.site.shapes.analyse(text, self.client.session.dialect()),
         };
+        // Once the client's extended messages have succeeded, a failure of ours is this query's, and owes its Ready.
+        if self.flow.client_is_unsynced && sql.details.is_some() {
+            if !self.ledger.is_empty() {
+                return Ok(self.hold());
+            }
+            (self.flow.client_is_unsynced, self.flow.is_mixed) = (false, true);
+        }
         let mut edits = match self.rewrite(text, &sql, None) {
             Ok(edits) => edits,
             Err(not_yet) => return Ok(not_yet),
         };
         // From PostgreSQL 18 a simple query does not commit an implicit transaction that an Execute opened.
-        if self.flow.has_run_own && !self.flow.client_is_unsynced && self.status == Status::Idle {
+        if self.flow.has_run_own && !self.flow.client_is_unsynced && !self.flow.is_mixed && self.status == Status::Idle
+        {
             if !self.ledger.is_empty() {
                 return Ok(self.hold());
             }
             self.sync(Note::hidden(Sequel::None));
         }
         let is_idle = self.status == Status::Idle && !self.footprint.has(Effects::BEGINS);
-        let Some(mut progress) = self.ready_commands(text, &sql, |command, follow_ups| {
-            // Alone, a SET LOCAL does nothing but warn, and with a statement after it, it would not.
-            let is_alone = command.index == 0 && text[command.span.end..].iter().all(|byte| b"; \n".contains(byte));
-            if is_idle && is_alone && matches!(command.action, Action::Reset { is_local: true, .. }) {
-                return 0;
+        let Some(mut progress) = self.ready_commands(text, &sql, |command, mut follow_ups| {
+            match command.action {
+                // Alone, a SET LOCAL does nothing but warn, and with a statement after it, it would not.
+                Action::Reset { is_local: true, .. } if is_idle && command.is_last && command.index == 0 => return 0,
+                // These outlive a commit that fails, which the server would report in place of their success.
+                Action::Prepare(_) | Action::Deallocate(_) | Action::DiscardSequences
+                    if command.is_last && command.index > 0 =>
+                {
+                    follow_ups.push("SHOW server_version".into())
+                }
+                _ => {}
             }
-            edits.replace(command.span.end..command.span.end, format!("; {}", follow_ups.join("; ")));
+            follow_ups.iter().for_each(|sql| edits.replace(command.span.end..command.span.end, format!("; {sql}")));
             follow_ups.len()
         }) else {
             return Ok(self.hold());
@@ -142,8 +157,10 @@ impl Relay<'_> {
                 }
             }
         }
-        // The server has not yet said what it now makes of backslashes.
-        if self.footprint.has(Effects::PARSING) && !self.ledger.is_empty() && text.contains(&b'\\') {
+        // The server has not yet said what it now makes of backslashes, or of bytes outside ASCII.
+        let is_unreported =
+            self.footprint.has(Effects::PARSING) && (!self.ledger.is_empty() || self.ledger.is_unsynced());
+        if is_unreported && (text.contains(&b'\\') || !text.is_ascii()) {
             self.footprint.add_opaque();
         }
         self.footprint.add(sql, bind, pool);
@@ -200,33 +217,34 @@ impl Relay<'_> {
                 }
                 _ => {}
             }
-            if !follow_ups.is_empty() {
-                step = Step::Hide(follow(command, follow_ups));
-            }
-            progress.steps.push_back((command.index, step));
+            progress.steps.push_back((command.index, step, follow(command, follow_ups)));
         }
         Some(has_commands.then(|| Box::new(progress)))
     }
 
-    /// Takes a CommandComplete of a statement that has commands.
-    pub(super) fn command_completed(&mut self, progress: &mut Progress) {
+    /// Takes a CommandComplete of a statement that has commands. Returns whether it goes to the client now.
+    pub(super) fn command_completed(&mut self, progress: &mut Progress, message: &[u8]) -> bool {
         if progress.hiding > 0 {
             progress.hiding -= 1;
-            return;
+            if progress.hiding == 0 {
+                self.client.wire.output.push(&progress.withheld);
+            }
+            return false;
         }
         progress.completed += 1;
         if progress.steps.front().is_none_or(|step| step.0 + 1 != progress.completed) {
-            return;
+            return true;
         }
+        let Some((_, step, hiding)) = progress.steps.pop_front() else { return true };
+        (progress.hiding, progress.withheld) = (hiding, message.into());
         let (session, backend) = (&mut self.client.session, &mut self.lease.backend);
-        match progress.steps.pop_front().map(|step| step.1) {
-            Some(Step::Hide(statements)) => progress.hiding = statements,
-            Some(Step::Prepared(_)) if session.statements.is_full() => self.footprint.add_opaque(),
-            Some(Step::Prepared(statement)) => {
+        match step {
+            Step::Prepared(_) if session.statements.is_full() => self.footprint.add_opaque(),
+            Step::Prepared(statement) => {
                 backend.statements.borrowed.insert(statement.name.clone(), Some(statement.clone()));
                 session.statements.insert(statement);
             }
-            Some(Step::Act(Action::Deallocate(name))) => {
+            Step::Act(Action::Deallocate(name)) => {
                 if let Some(name) = name {
                     backend.statements.borrowed.remove(&name[..]);
                     session.statements.remove(&name);
@@ -238,10 +256,11 @@ impl Relay<'_> {
                     self.footprint.verdict.effects |= Effects::HOLDINGS;
                 }
             }
-            Some(Step::Act(Action::DiscardSequences)) => session.sequences = Default::default(),
-            Some(Step::Act(Action::DiscardAll)) => self.discarded_all(),
-            _ => {}
+            Step::Act(Action::DiscardSequences) => session.sequences = Default::default(),
+            Step::Act(Action::DiscardAll) => self.discarded_all(),
+            Step::Act(_) => {}
         }
+        hiding == 0
     }
 
     /// DISCARD ALL commits at once, and leaves the backend as new, but for what no reset clears.

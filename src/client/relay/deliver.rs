@@ -78,7 +78,7 @@ impl Relay<'_> {
     /// Acts on one message. Returns whether it goes to the client as it is.
     #[inline]
     fn take_reply(&mut self, message: Message, is_whole: bool) -> Result<bool, Exit> {
-        let (tag, body, passes) = (message.tag(), message.body(), !self.is_hidden());
+        let (tag, body, mut passes) = (message.tag(), message.body(), !self.is_hidden());
         match (tag, self.ledger.front().map(|(_, note)| &mut note.sequel)) {
             (backend::ERROR, _) => return self.take_error(body, is_whole),
             (backend::PARAMETER_STATUS, _) => {
@@ -92,6 +92,10 @@ impl Relay<'_> {
             (backend::NOTICE, Some(Sequel::Harvest)) => {
                 self.client.session.sequences.record_notice(&PgError::from_body(body))
             }
+            (backend::NOTICE, Some(Sequel::Commands(progress))) if passes && is_whole => {
+                progress.locate(PgError::from_body(body)).write_as(backend::NOTICE, self.client.wire.output.tail());
+                return Ok(false);
+            }
             (backend::NOTICE, _) => {}
             (_, None) => return Err(Malformed.into()),
             (backend::COPY_IN, _) => {
@@ -104,7 +108,7 @@ impl Relay<'_> {
             (backend::COMMAND_COMPLETE, Some(sequel @ Sequel::Commands(_))) => {
                 let mut taken = std::mem::replace(sequel, Sequel::None);
                 if let Sequel::Commands(progress) = &mut taken {
-                    self.command_completed(progress);
+                    passes = self.command_completed(progress, message.0);
                 }
                 self.ledger.front().into_iter().for_each(|(_, note)| std::mem::swap(&mut note.sequel, &mut taken));
             }
@@ -175,6 +179,7 @@ impl Relay<'_> {
             // Those of a later group in the pipeline live on.
             if self.ledger.is_empty() && !self.ledger.is_unsynced() {
                 self.portals.clear();
+                self.flow.is_mixed = false;
             }
             self.footprint.review(&self.client.pool.site.catalog);
         }
@@ -213,7 +218,6 @@ impl Relay<'_> {
         }
         self.footprint.has_failed = true;
         self.flow.is_copying_in = false;
-        self.lease.backend.statements.unnamed = None;
         self.consulted = None;
         let mut failed = self.ledger.fail();
         // PostgreSQL tells a statement's parameters before it finds that the statement no longer fits.
@@ -245,7 +249,7 @@ impl Relay<'_> {
             _ => {}
         }
         if let Some((_, Note { sequel: Sequel::Commands(progress), .. })) = self.ledger.front() {
-            error = progress.failed(error);
+            (error, progress.hiding) = (progress.locate(error), 0);
         }
         let needs_sync = failed.iter().any(|(_, note)| note.needs_sync);
         self.flow.client_is_unsynced |= self.ledger.is_skipping() && failed.iter().any(|(_, note)| note.is_for_client);
@@ -278,6 +282,7 @@ impl Relay<'_> {
             Sequel::Described(describing) => {
                 describing.check.into_iter().for_each(|(key, name, _)| there.withdraw(&key, name))
             }
+            Sequel::Unnamed(_) => there.unnamed = None,
             Sequel::SlotClosed(name) => there.to_close.push(name),
             Sequel::Borrowed(name) => _ = there.borrowed.insert(name, None),
             _ => {}

@@ -242,6 +242,12 @@ impl Relay<'_> {
 
     #[inline]
     pub(super) fn sync(&mut self, note: Note) {
+        // In PostgreSQL 18 a Sync right after such a query reports a commit, makes none, and fails the next message.
+        if std::mem::take(&mut self.flow.is_mixed) && !self.ledger.is_skipping() {
+            Parse { name: OWN_PORTAL, text: b"", types: NO_TYPES }.write(self.out());
+            self.ledger.push(Ask::Parse, Note::hidden(Sequel::None));
+            self.send_close(OWN_PORTAL, Sequel::None);
+        }
         frame::write_empty(self.out(), frontend::SYNC);
         self.ledger.push(Ask::Sync, note);
         self.end_group();
@@ -254,6 +260,7 @@ impl Relay<'_> {
         let needs_sync = self.ledger.is_unsynced() && !self.flow.client_is_unsynced;
         self.ledger.push(Ask::Query, Note { needs_sync, ..Note::client(sequel) });
         self.flow.is_held |= needs_sync;
+        self.flow.is_mixed |= self.flow.client_is_unsynced;
         self.flow.has_run = true;
         self.end_group();
     }

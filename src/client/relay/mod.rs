@@ -71,6 +71,8 @@ struct Flow {
     group: u32,
     /// The client has sent extended messages in this group.
     client_is_unsynced: bool,
+    /// The client has sent a query with no Sync between it and its extended messages.
+    is_mixed: bool,
     /// A statement of ours has opened an implicit transaction in this group.
     has_run_own: bool,
     /// Something was forwarded since the backend was last at rest.

@@ -266,8 +266,11 @@ impl Relay<'_> {
         rewritten: Option<&[u8]>,
         is_clients: bool,
     ) -> Place {
-        // PostgreSQL lets the columns of a FETCH change with its cursor.
-        let known = statement.description.get().filter(|_| !starts_with(statement, b"fetch "));
+        // PostgreSQL lets a FETCH follow its cursor, and an EXECUTE be parsed before its statement exists.
+        let may_change = |known: &Description| {
+            starts_with(statement, b"fetch ") || (starts_with(statement, b"execute ") && known.has_no_rows())
+        };
+        let known = statement.description.get().filter(|known| !may_change(known));
         let holder = match known {
             Some(_) => Prepared::new(&statement.name, statement.text.clone(), Origin::Shared),
             None => statement.clone(),
@@ -325,7 +328,7 @@ impl Relay<'_> {
         self.ledger.push(Ask::Parse, Note::hidden(sequel()));
     }
 
-    fn send_close(&mut self, name: &[u8], sequel: Sequel) {
+    pub(super) fn send_close(&mut self, name: &[u8], sequel: Sequel) {
         Target::statement(name).write(self.out(), frontend::CLOSE);
         self.ledger.push(Ask::Close, Note::hidden(sequel));
     }

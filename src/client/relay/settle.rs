@@ -337,6 +337,10 @@ impl Relay<'_> {
                 restoring.push(assignment(name, Some(value), false));
             }
         }
+        if settings.is_too_large() {
+            self.footprint.verdict.effects |= Effects::TAINTS;
+            return restoring;
+        }
         self.learn_sets(inquiry, outcome, &settings);
         // Opaque code may have made custom settings whose names are unknown.
         self.footprint.needs_scrub |= inquiry.scans_settings && self.footprint.has(Effects::OPAQUE);

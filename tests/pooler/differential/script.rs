@@ -136,13 +136,11 @@ pub fn may_pin(client: usize, pool_size: usize) -> bool {
     client + 1 < pool_size
 }
 
-// What these two keep out of scripts is listed in `docs/compatibility.md`.
-
-/// It comes first in its query.
 fn reads_sequence(sql: &str) -> bool {
     sql.starts_with("SELECT lastval") || sql.starts_with("SELECT currval")
 }
 
+/// `docs/compatibility.md` lists how the rest differ under EXECUTE.
 fn suits_sql_execute(sql: &str) -> bool {
     let is_plain = ["SELECT ", "INSERT ", "SET "].iter().any(|command| sql.starts_with(command));
     is_plain && !reads_sequence(sql) && !["DEFAULT", "shifting", "public.own"].iter().any(|word| sql.contains(word))
@@ -190,9 +188,13 @@ impl Author {
         match self.random.random_range(0..100) {
             0..35 => vec![Part::Query(self.statement())],
             35..45 => {
+                // In this order the pooler can restore what they need, as `docs/compatibility.md` says.
                 let mut statements: Vec<_> = (0..self.random.random_range(2..5)).map(|_| self.statement()).collect();
                 statements.retain(|sql| !sql.contains("; SELECT lastval"));
-                statements.sort_by_key(|sql| !reads_sequence(sql));
+                statements.sort_by_key(|sql| (!reads_sequence(sql), !sql.starts_with("EXECUTE")));
+                if statements.iter().any(|sql| sql.starts_with("EXECUTE")) {
+                    statements.retain(|sql| sql != "SELEC" && !reads_sequence(sql));
+                }
                 vec![Part::Query(statements.join("; "))]
             }
             45..48 => vec![Part::Copy {

@@ -100,7 +100,7 @@ pub const TOPICS: &[Topic] = &[
         "SET DateStyle = {ISO,SQL,DMY,MDY}",
         "SET {,,LOCAL }ROLE {ROLE_a,ROLE_b,NONE}",
         "RESET {ALL,ROLE,search_path,TimeZone,DateStyle,SESSION AUTHORIZATION}",
-        "SET {standard_conforming_strings = on,standard_conforming_strings = off,NAMES 'LATIN1',NAMES 'UTF8'}",
+        "SET standard_conforming_strings = {on,off}",
         "SELECT 'a\\tb', 'é'",
     ]),
     shared(&[
@@ -138,8 +138,11 @@ pub const TOPICS: &[Topic] = &[
         "COPY (SELECT * FROM items ORDER BY id) TO STDOUT",
         "SELECT count(*) FROM loaded",
     ]),
+    pinning(&["SET NAMES '{LATIN1,UTF8}'", "SELECT 'é', length('é')", "{LISTEN,UNLISTEN,NOTIFY} x"]),
     pinning(&[
-        "CREATE TEMP TABLE {scratch,items} {,,ON COMMIT DROP }AS SELECT @ AS id, 'temporary' AS label",
+        "CREATE TEMP TABLE scratch {,,ON COMMIT DROP }AS SELECT @ AS n",
+        // PostgreSQL does not always notice that a prepared statement's table is now hidden.
+        "DO $$ BEGIN CREATE TEMP TABLE items AS SELECT @ AS id, 'temporary' AS label; DISCARD PLANS; END $$",
         "SELECT * FROM scratch",
         "{DROP TABLE scratch,DISCARD TEMP}",
         "SELECT dynamic('CREATE TEMP TABLE scratch (n int)')",

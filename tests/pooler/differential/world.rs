@@ -43,7 +43,8 @@ impl Stage {
             |options| [direct.clone(), pooler.endpoint()].map(|to| Actor::new(to.with("options", options), patience));
         let pairs = script.options.iter().copied().map(pair).collect();
         let roles = format!("{}_", self.database.name);
-        let mut play = Play { pairs, pooler, roles, pool_size: script.pool_size };
+        let needs_syncs = self.database.server.major_version() >= 18;
+        let mut play = Play { pairs, pooler, roles, pool_size: script.pool_size, needs_syncs, last_tags: [0; CLIENTS] };
         let mut steps = script.steps.iter().enumerate();
         let outcome =
             steps.try_for_each(|(at, step)| play.step(step).map_err(|report| Difference { step: at, report }));
@@ -63,6 +64,9 @@ struct Play {
     pooler: Pooler,
     roles: String,
     pool_size: usize,
+    /// PostgreSQL 18 loses track of its transaction when a query follows an Execute with no Sync.
+    needs_syncs: bool,
+    last_tags: [u8; CLIENTS],
 }
 
 impl Play {
@@ -89,7 +93,14 @@ impl Play {
     }
 
     fn send(&mut self, client: usize, parts: &[Part]) -> Result<(), String> {
-        let messages: Vec<_> = parts.iter().flat_map(|part| part.messages(&self.roles)).collect();
+        let mut messages = Vec::new();
+        for message in parts.iter().flat_map(|part| part.messages(&self.roles)) {
+            let last_tag = std::mem::replace(&mut self.last_tags[client], message[0]);
+            if self.needs_syncs && message[0] == b'Q' && b"PBDECH".contains(&last_tag) {
+                messages.push(message::sync());
+            }
+            messages.push(message);
+        }
         let [direct, pooled] = &mut self.pairs[client];
         compare(client, "replies", &direct.exchange(&messages), &pooled.exchange(&messages))?;
         compare(client, "reported settings", &direct.client.reported, &pooled.client.reported)?;
