@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use futures_util::future::OptionFuture;
 use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout_at};
@@ -56,6 +57,11 @@ impl Gate {
 
     /// Waits in line for a token. A caller that stops waiting uses none.
     pub async fn pass(&self, deadline: std::time::Instant) -> Result<(), Refusal> {
+        self.pass_in_turn(None, deadline).await
+    }
+
+    /// Callers that share a `line` wait in it first, so that the lines take turns at the bucket.
+    pub async fn pass_in_turn(&self, line: Option<&Mutex<()>>, deadline: std::time::Instant) -> Result<(), Refusal> {
         if self.try_pass() {
             return Ok(());
         }
@@ -66,6 +72,7 @@ impl Gate {
             return Err(Refusal::QueueFull(self.rule));
         }
         let turn = async {
+            let _line = OptionFuture::from(line.map(Mutex::lock)).await;
             let _head = self.head.lock().await;
             while let Err(wait) = self.bucket.take(Instant::now().into_std()) {
                 sleep(wait).await;
@@ -101,6 +108,16 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_burst_is_paced_in_order() {
         assert_eq!(herd(5, 100, Duration::from_secs(1)).await, [Ok(0), Ok(0), Ok(100), Ok(200), Ok(300)]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn lines_take_turns() {
+        let gate = Gate::new("rule", "", Rate { per_second: 10.0, burst: 1.try_into().unwrap() }, 100);
+        let (crowded, empty, start) = (Mutex::new(()), Mutex::new(()), Instant::now());
+        let pass = |line| gate.pass_in_turn(Some(line), (start + Duration::from_secs(9)).into_std());
+        let latecomer = async { pass(&empty).await.map(|()| start.elapsed().as_millis()) };
+        let crowd = futures_util::future::join_all([&crowded; 20].map(pass));
+        assert_eq!(tokio::join!(biased; crowd, latecomer).1, Ok(200));
     }
 
     #[tokio::test(start_paused = true)]

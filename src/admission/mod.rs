@@ -5,11 +5,23 @@
 mod backoff;
 mod breaker;
 mod bucket;
+mod climber;
+mod concurrency;
+mod fair_queue;
 mod gate;
+mod loads;
+mod patience;
 mod refusal;
+mod scheduler;
+#[cfg(test)]
+mod simulator;
+mod votes;
 
 pub use backoff::{Backoff, RetryBudget};
 pub use breaker::{Breaker, BreakerState, Trouble};
 pub use bucket::{Bucket, Rate};
+pub use climber::{Climber, Margins};
 pub use gate::Gate;
 pub use refusal::Refusal;
+pub use scheduler::{Demand, Ending, OnOverload, RULE as POOL_RULE, Scheduler, Ticket, Waiter};
+pub use votes::{Tally, Votes};

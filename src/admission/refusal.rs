@@ -8,6 +8,10 @@ use crate::protocol::{PgError, code};
 pub enum Refusal {
     WaitedTooLong(&'static str),
     QueueFull(&'static str),
+    /// Its class says `on_overload: refuse`.
+    NoRoom(&'static str),
+    /// It could not have been answered before its client gave up.
+    Shed,
     BreakerOpen(Trouble),
 }
 
@@ -17,6 +21,8 @@ impl Refusal {
         let (reason, rule) = match self {
             Self::WaitedTooLong(rule) => ("waited_too_long", rule),
             Self::QueueFull(rule) => ("queue_full", rule),
+            Self::NoRoom(rule) => ("no_room", rule),
+            Self::Shed => ("shed", "overload"),
             Self::BreakerOpen(_) => ("breaker_open", "breaker"),
         };
         [("reason", reason), ("rule", rule)]
@@ -32,6 +38,13 @@ impl From<Refusal> for PgError {
             Refusal::QueueFull(rule) => {
                 (format!("the queue for {rule} is full"), "Retry after a random pause of a few seconds.")
             }
+            Refusal::NoRoom(rule) => {
+                (format!("there is no room under {rule}"), "Retry after a random pause of a few seconds.")
+            }
+            Refusal::Shed => (
+                "the database is overloaded, and clients like this one give up before it could be answered".into(),
+                "Retry after a random pause of a few seconds, or give such work a class with on_overload: wait.",
+            ),
             Refusal::BreakerOpen(trouble) => {
                 let state = match trouble {
                     Trouble::Down => "is down",
