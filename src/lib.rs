@@ -2,13 +2,14 @@
 //!
 //! The modules stand in layers, in this order: each imports only from those before it.
 //! `protocol`, `sql`, `session`, `admission`, `config`, `net`, `backend`, `server`, `catalog`, `auth`, `notify`,
-//! `pool`, `client`, `admin`, `app`.
+//! `pool`, `cache`, `client`, `admin`, `app`.
 
 mod admin;
 mod admission;
 pub mod app;
 mod auth;
 mod backend;
+mod cache;
 mod catalog;
 mod client;
 mod config;

@@ -36,7 +36,7 @@ pub async fn serve_http(
         if is_ready.load(Relaxed) {
             (StatusCode::OK, "ready\n")
         } else {
-            (StatusCode::SERVICE_UNAVAILABLE, "shutting down\n")
+            (StatusCode::SERVICE_UNAVAILABLE, "warming up or shutting down\n")
         }
     };
     let routes = Router::new()

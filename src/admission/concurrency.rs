@@ -97,7 +97,9 @@ impl Concurrency {
         let enough = FEWEST_SAMPLES.max(self.limit().min(2 * self.window.active / self.window.samples.max(1)));
         if self.window.abandoned >= FEWEST_SAMPLES.max(self.window.samples) {
             self.climber.restart((self.limit() / 2).max(FLOOR).min(self.cap));
-        } else if self.window.samples >= enough && now >= self.opened + if self.window.samples >= GOOD_WINDOW.0 { SHORTEST_WINDOW } else { GOOD_WINDOW.1 } {
+        } else if self.window.samples >= enough
+            && now >= self.opened + if self.window.samples >= GOOD_WINDOW.0 { SHORTEST_WINDOW } else { GOOD_WINDOW.1 }
+        {
             self.judge(now);
         } else {
             return;
@@ -122,7 +124,9 @@ impl Concurrency {
             self.epoch += 1;
             if stretch < UNCONGESTED && !is_blind {
                 let limit = self.limit();
-                return self.climber.restart(if is_saturated { limit + limit.div_ceil(2) } else { limit + 1 }.min(self.cap));
+                return self
+                    .climber
+                    .restart(if is_saturated { limit + limit.div_ceil(2) } else { limit + 1 }.min(self.cap));
             }
             if !is_saturated && is_congested {
                 // A cut means nothing unless it starts from what is in use.

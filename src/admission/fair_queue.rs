@@ -69,8 +69,10 @@ impl<W> Group<W> {
             if best.is_some_and(|(best, _)| self.lanes[best].clock <= lane.clock) {
                 continue;
             }
-            let newest_first = oldest.on_overload == OnOverload::Auto && self.patience.prefers_newest(now - oldest.arrival);
-            let mut places = (0..lane.queue.len().min(LOOK_AHEAD)).map(|at| if newest_first { lane.queue.len() - 1 - at } else { at });
+            let newest_first =
+                oldest.on_overload == OnOverload::Auto && self.patience.prefers_newest(now - oldest.arrival);
+            let mut places = (0..lane.queue.len().min(LOOK_AHEAD))
+                .map(|at| if newest_first { lane.queue.len() - 1 - at } else { at });
             best = places.find(|&at| has_room(&lane.queue[at].demand)).map(|at| (tier, at)).or(best);
         }
         best
@@ -98,7 +100,8 @@ impl<W> FairQueue<W> {
             return index;
         }
         let count = of_class().count();
-        let unused = |(_, group): &(_, &Group<W>)| group.running == 0 && !group.is_waiting() && !group.patience.is_known();
+        let unused =
+            |(_, group): &(_, &Group<W>)| group.running == 0 && !group.is_waiting() && !group.patience.is_known();
         let index = match of_class().find(unused).filter(|_| count >= MAX_GROUPS / 8) {
             Some((index, _)) => index,
             None if count < MAX_GROUPS => self.groups.len(),
@@ -114,7 +117,11 @@ impl<W> FairQueue<W> {
             patience: Patience::default(),
             running: 0,
         };
-        if index == self.groups.len() { self.groups.push(group) } else { self.groups[index] = group }
+        if index == self.groups.len() {
+            self.groups.push(group)
+        } else {
+            self.groups[index] = group
+        }
         index
     }
 
@@ -149,7 +156,8 @@ impl<W> FairQueue<W> {
         // A class's weight is divided among its applications.
         let class = self.groups[index].class;
         let others = || self.groups.iter().enumerate().filter(|(other, group)| *other != index && group.is_waiting());
-        let (is_contested, siblings) = (others().next().is_some(), others().filter(|(_, group)| group.class == class).count());
+        let (is_contested, siblings) =
+            (others().next().is_some(), others().filter(|(_, group)| group.class == class).count());
         let group = &mut self.groups[index];
         if is_contested {
             group.clock += seconds * (siblings + 1) as f64 / group.weight;

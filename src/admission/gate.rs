@@ -55,6 +55,10 @@ impl Gate {
         passes
     }
 
+    pub fn pass_or_refuse(&self) -> Result<(), Refusal> {
+        if self.try_pass() { Ok(()) } else { Err(Refusal::NoRoom(self.rule)) }
+    }
+
     /// Waits in line for a token. A caller that stops waiting uses none.
     pub async fn pass(&self, deadline: std::time::Instant) -> Result<(), Refusal> {
         self.pass_in_turn(None, deadline).await

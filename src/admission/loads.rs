@@ -164,7 +164,9 @@ impl Loads {
 
     /// Whether nothing is running that is as quick as this shape usually is.
     pub fn is_quicker_than_all(&self, id: ShapeId, running: &[usize; TIERS]) -> bool {
-        self.by_shape.get(&id).is_some_and(|load| running[..=tier_of(load.usual).max(load.running_tier)].iter().all(|&count| count == 0) && load.running == 0)
+        self.by_shape.get(&id).is_some_and(|load| {
+            running[..=tier_of(load.usual).max(load.running_tier)].iter().all(|&count| count == 0) && load.running == 0
+        })
     }
 
     /// Whether a shape may take one of `free` backends, while `running` are in use by each tier.
@@ -178,12 +180,18 @@ impl Loads {
         let tier = load.tier();
         let is_wanted_by = |tiers: &[[Option<(ShapeId, Instant)>; 2]]| {
             let is_other = |&&(other, at): &&(ShapeId, Instant)| {
-                other != id && now < at + RECENT && self.by_shape.get(&other).is_some_and(|other| other.tier() < tiers.len())
+                other != id
+                    && now < at + RECENT
+                    && self.by_shape.get(&other).is_some_and(|other| other.tier() < tiers.len())
             };
             tiers.iter().flatten().flatten().any(|arrival| is_other(&arrival))
         };
         // A quick shape that has stopped finishing may be behind a lock, and must not be let fill the pool first.
-        let stuck = if load.unanswered < free { 0 } else { self.unanswered.max(load.unanswered + running[tier + 1..].iter().sum::<usize>()) };
+        let stuck = if load.unanswered < free {
+            0
+        } else {
+            self.unanswered.max(load.unanswered + running[tier + 1..].iter().sum::<usize>())
+        };
         let crowds_quicker = running[tier..].iter().sum::<usize>() >= allowed && is_wanted_by(&self.arrivals[..tier]);
         !(crowds_quicker || (stuck >= allowed && is_wanted_by(&self.arrivals[..=tier])))
     }

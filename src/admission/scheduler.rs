@@ -38,6 +38,8 @@ pub struct Demand {
     pub application: u64,
     pub arrival: Instant,
     pub deadline: Instant,
+    /// How long its client is known to wait.
+    pub patience: Option<Duration>,
 }
 
 pub trait Waiter {
@@ -90,7 +92,17 @@ pub struct Scheduler<W> {
 impl<W: Waiter> Scheduler<W> {
     pub fn new(size: usize, is_adaptive: bool, now: Instant) -> Self {
         let (queue, loads, runs, free_tickets, running, excused, aged) = Default::default();
-        Self { is_adaptive, queue, loads, concurrency: Concurrency::new(size, now), runs, free_tickets, running, excused, aged }
+        Self {
+            is_adaptive,
+            queue,
+            loads,
+            concurrency: Concurrency::new(size, now),
+            runs,
+            free_tickets,
+            running,
+            excused,
+            aged,
+        }
     }
 
     #[inline]
@@ -115,7 +127,14 @@ impl<W: Waiter> Scheduler<W> {
 
     /// Starts a request at once if nobody is ahead of it and it has room among `free` backends; otherwise queues it.
     #[inline]
-    pub fn arrive(&mut self, mut demand: Demand, free: usize, has_backend: bool, waiter: impl FnOnce() -> W, now: Instant) -> Option<Ticket> {
+    pub fn arrive(
+        &mut self,
+        mut demand: Demand,
+        free: usize,
+        has_backend: bool,
+        waiter: impl FnOnce() -> W,
+        now: Instant,
+    ) -> Option<Ticket> {
         let mut tier = self.loads.arrive(&demand.shape, now);
         if !self.is_adaptive {
             (tier, demand.application) = (0, 0);
@@ -141,8 +160,11 @@ impl<W: Waiter> Scheduler<W> {
     /// Starts the next waiting request that has room among `free` backends.
     pub fn next(&mut self, free: usize, now: Instant) -> Option<(Ticket, W)> {
         while free > 0 && self.waiting() > 0 {
-            let (is_adaptive, is_at_limit, loads, running) = (self.is_adaptive, self.is_at_limit(), &self.loads, &self.running);
-            let (group, tier, queued) = self.queue.pop(now, |demand| !is_adaptive || has_room(loads, running, is_at_limit, demand, free, now))?;
+            let (is_adaptive, is_at_limit, loads, running) =
+                (self.is_adaptive, self.is_at_limit(), &self.loads, &self.running);
+            let (group, tier, queued) = self
+                .queue
+                .pop(now, |demand| !is_adaptive || has_room(loads, running, is_at_limit, demand, free, now))?;
             if !queued.waiter.has_left() {
                 return Some((self.start(&queued.demand, group, tier, true, now), queued.waiter));
             }
@@ -167,7 +189,18 @@ impl<W: Waiter> Scheduler<W> {
             self.runs.push(None);
             Ticket(self.runs.len() - 1)
         });
-        self.runs[ticket.0] = Some(Run { shape, group, lane, tier, arrival, granted: now, charged, active, had_waited, is_excused: false });
+        self.runs[ticket.0] = Some(Run {
+            shape,
+            group,
+            lane,
+            tier,
+            arrival,
+            granted: now,
+            charged,
+            active,
+            had_waited,
+            is_excused: false,
+        });
         ticket
     }
 
@@ -188,7 +221,8 @@ impl<W: Waiter> Scheduler<W> {
         self.free_tickets.push(ticket);
         self.running[run.tier] -= 1;
         self.excused -= usize::from(run.is_excused);
-        let (held, age) = (now.saturating_duration_since(run.granted).as_secs_f64(), now.saturating_duration_since(run.arrival));
+        let (held, age) =
+            (now.saturating_duration_since(run.granted).as_secs_f64(), now.saturating_duration_since(run.arrival));
         self.queue.charge(run.group, run.lane, held - run.charged);
         let (group, load) = (&mut self.queue.groups[run.group], self.loads.finished(run.shape, held, ending, now));
         group.running -= 1;
@@ -204,7 +238,15 @@ impl<W: Waiter> Scheduler<W> {
                 group.patience.answered(age, now);
                 if let Some(usual) = usual {
                     let (Run { granted, active, had_waited, .. }, weight) = (run, load.weight(self.concurrency.epoch));
-                    self.concurrency.record(&Sample { granted, active, held, busy: busy.as_secs_f64(), usual, weight, had_waited });
+                    self.concurrency.record(&Sample {
+                        granted,
+                        active,
+                        held,
+                        busy: busy.as_secs_f64(),
+                        usual,
+                        weight,
+                        had_waited,
+                    });
                 }
             }
             (Ending::Unmeasured, _) => {}
@@ -213,7 +255,13 @@ impl<W: Waiter> Scheduler<W> {
 
     /// Looks over what is running, and refuses what has waited in vain.
     /// `is_working` says whether the server is at work on a lease; `outage` refuses all who are not bound to wait.
-    pub fn tick(&mut self, now: Instant, is_working: impl Fn(Ticket) -> bool, outage: Option<Refusal>, mut refuse: impl FnMut(W, Refusal)) {
+    pub fn tick(
+        &mut self,
+        now: Instant,
+        is_working: impl Fn(Ticket) -> bool,
+        outage: Option<Refusal>,
+        mut refuse: impl FnMut(W, Refusal),
+    ) {
         self.loads.tick(&mut self.aged);
         if self.is_adaptive {
             self.review_runs(now, is_working);
@@ -227,12 +275,13 @@ impl<W: Waiter> Scheduler<W> {
                     let Some(mut queued) = lane.queue.pop_front() else { break };
                     let (demand, load) = (&queued.demand, self.loads.of(id_of(&queued.demand.shape)));
                     let (age, is_late) = (now.saturating_duration_since(demand.arrival), now >= demand.deadline);
+                    let is_useless = demand.patience.is_some_and(|patience| age >= patience);
                     let is_hopeless = demand.on_overload == OnOverload::Auto && group.patience.is_hopeless(age);
                     queued.is_scout |= is_hopeless && !queued.is_scout && group.patience.wants_scout(now);
                     let has_left = queued.waiter.has_left();
                     let refusal = (outage.filter(|_| demand.on_overload != OnOverload::Wait))
                         .or(is_late.then_some(Refusal::WaitedTooLong(RULE)))
-                        .or((is_hopeless && !queued.is_scout).then_some(Refusal::Shed));
+                        .or((is_useless || (is_hopeless && !queued.is_scout)).then_some(Refusal::Shed));
                     if !has_left && refusal.is_none() {
                         match load.tier() {
                             now_in if now_in != tier && self.is_adaptive => moved.push((now_in, queued)),
@@ -240,12 +289,16 @@ impl<W: Waiter> Scheduler<W> {
                         }
                         continue;
                     }
-                    if (has_left || is_late) && self.is_adaptive {
+                    if (has_left || is_late || is_useless) && self.is_adaptive {
                         group.patience.gave_up(age, now);
                     }
                     load.present -= 1;
                     self.queue.len -= 1;
-                    refusal.filter(|_| !has_left).into_iter().zip([queued.waiter]).for_each(|(refusal, waiter)| refuse(waiter, refusal));
+                    refusal
+                        .filter(|_| !has_left)
+                        .into_iter()
+                        .zip([queued.waiter])
+                        .for_each(|(refusal, waiter)| refuse(waiter, refusal));
                 }
             }
             moved.into_iter().for_each(|(tier, queued)| group.file(tier, queued));
@@ -287,7 +340,14 @@ impl<W: Waiter> Scheduler<W> {
 }
 
 #[inline]
-fn has_room(loads: &Loads, running: &[usize; TIERS], is_at_limit: bool, demand: &Demand, free: usize, now: Instant) -> bool {
+fn has_room(
+    loads: &Loads,
+    running: &[usize; TIERS],
+    is_at_limit: bool,
+    demand: &Demand,
+    free: usize,
+    now: Instant,
+) -> bool {
     let id = id_of(&demand.shape);
     // The adaptive limit never shuts out a whole tier in favour of slower ones.
     let is_within_limit = !is_at_limit || loads.is_quicker_than_all(id, running);

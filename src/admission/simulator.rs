@@ -160,7 +160,8 @@ impl World {
     }
 
     fn advance_database(&mut self) {
-        let computes = |work: &&Work| matches!(self.sources[work.request.source].0.cost, Cost::Cpu(_)) && !self.is_locked(work);
+        let computes =
+            |work: &&Work| matches!(self.sources[work.request.source].0.cost, Cost::Cpu(_)) && !self.is_locked(work);
         let share = (CORES / self.work.iter().filter(computes).count() as f64).min(1.0);
         let speed = if self.brownout.1.contains(&self.time) { 1.0 / self.brownout.0 } else { 1.0 };
         for mut work in std::mem::take(&mut self.work) {
@@ -206,7 +207,9 @@ impl World {
     }
 
     fn send(&mut self) {
-        for (index, (source, _)) in self.sources.iter().enumerate().filter(|(_, (source, _))| source.during.contains(&self.time)) {
+        for (index, (source, _)) in
+            self.sources.iter().enumerate().filter(|(_, (source, _))| source.during.contains(&self.time))
+        {
             let count = match source.arrivals {
                 Arrivals::PerSecond(rate) => (rate * STEP + self.rng.random::<f64>()) as usize,
                 Arrivals::Looping(clients) if self.time < source.during.start + STEP / 2.0 => clients,
@@ -224,7 +227,16 @@ impl World {
             }
             self.impatient.extend(source.patience.map(|_| request.clone()));
             let deadline = arrival + Duration::from_secs(if on_overload == OnOverload::Wait { 3600 } else { 15 });
-            let demand = Demand { shape, class, weight, on_overload, application: source.application, arrival, deadline };
+            let demand = Demand {
+                shape,
+                class,
+                weight,
+                on_overload,
+                application: source.application,
+                arrival,
+                deadline,
+                patience: None,
+            };
             if let Some(ticket) = self.scheduler.arrive(demand, self.free(), true, || request.clone(), arrival) {
                 self.start(ticket, request);
             }
@@ -233,7 +245,8 @@ impl World {
 
     fn start(&mut self, ticket: Ticket, request: Rc<Request>) {
         let (Cost::Cpu(seconds) | Cost::Sleep(seconds)) = self.sources[request.source].0.cost;
-        let (left, slow_after) = (seconds * self.rng.random_range(0.7..1.3), self.scheduler.slow_after(ticket, self.work.len()));
+        let (left, slow_after) =
+            (seconds * self.rng.random_range(0.7..1.3), self.scheduler.slow_after(ticket, self.work.len()));
         self.work.push(Work { request, ticket, started: self.time, left, slow_after });
     }
 
@@ -242,7 +255,8 @@ impl World {
         let mut tally = std::mem::take(&mut self.tally);
         for work in self.work.iter().filter(|work| work.started >= from) {
             tally.running += 1;
-            tally.overdue += u64::from(work.slow_after.is_some_and(|limit| self.time - work.started > limit.as_secs_f64()));
+            tally.overdue +=
+                u64::from(work.slow_after.is_some_and(|limit| self.time - work.started > limit.as_secs_f64()));
         }
         if let Some(is_slow) = self.votes.count(tally, now) {
             self.breaker.sample(is_slow, now);
@@ -258,7 +272,8 @@ impl World {
     }
 
     fn times(&self, source: usize, sent: Range<f64>, fate: Fate) -> Vec<f64> {
-        let matching = self.fates.iter().filter(|found| found.0 == source && sent.contains(&found.1) && found.3 == fate);
+        let matching =
+            self.fates.iter().filter(|found| found.0 == source && sent.contains(&found.1) && found.3 == fate);
         let mut times: Vec<_> = matching.map(|found| found.2).collect();
         times.sort_unstable_by(f64::total_cmp);
         times
@@ -287,7 +302,9 @@ const POINT: Cost = Cost::Cpu(0.0002);
 fn warm_up(seed: u64, sources: &[Source]) -> World {
     // The same shape as the first source, at a rate that shows its usual time.
     let gentle = Source { arrivals: Arrivals::Looping(1), during: 0.0..1.0, ..sources[0].clone() };
-    let later = sources.iter().map(|source| Source { during: source.during.start.max(1.0)..source.during.end, ..source.clone() });
+    let later = sources
+        .iter()
+        .map(|source| Source { during: source.during.start.max(1.0)..source.during.end, ..source.clone() });
     let mut world = World::new(seed, &later.chain([gentle]).collect::<Vec<_>>());
     world.sources[sources.len()].1 = world.sources[0].1.clone();
     world
@@ -349,7 +366,8 @@ fn slow_work_leaves_room_for_quick_work_and_takes_it_all_when_alone() {
 fn a_lock_convoy_stops_only_its_own_shapes_and_does_not_trip_the_breaker() {
     for seed in SEEDS {
         let blocked = Source { locked: 3.0..13.0, ..source(Cost::Cpu(0.001), Arrivals::PerSecond(300.0)) };
-        let world = warm_up(seed, &[source(POINT, Arrivals::PerSecond(20.0)), blocked.clone(), blocked.clone()]).run(20);
+        let world =
+            warm_up(seed, &[source(POINT, Arrivals::PerSecond(20.0)), blocked.clone(), blocked.clone()]).run(20);
         assert!(world.p99(0, 3.0..13.0) < 0.025 && world.failures(0) == 0, "seed {seed}");
         assert!(world.open_at.is_empty() && warm_up(seed, &[blocked]).run(16).open_at.is_empty());
     }
@@ -357,11 +375,19 @@ fn a_lock_convoy_stops_only_its_own_shapes_and_does_not_trip_the_breaker() {
 
 #[test]
 fn applications_share_equally_and_classes_by_weight() {
-    let crowd = |clients, application, class| Source { application, class, ..source(Cost::Sleep(0.05), Arrivals::Looping(clients)) };
+    let crowd = |clients, application, class| Source {
+        application,
+        class,
+        ..source(Cost::Sleep(0.05), Arrivals::Looping(clients))
+    };
     let plain = (0, 1.0, OnOverload::Auto);
-    let world = warm_up(0, &[crowd(400, 1, plain), crowd(30, 2, plain), crowd(60, 1, (1, 2.0, OnOverload::Auto))]).run(12);
+    let world =
+        warm_up(0, &[crowd(400, 1, plain), crowd(30, 2, plain), crowd(60, 1, (1, 2.0, OnOverload::Auto))]).run(12);
     let shares = [0, 1, 2].map(|source| world.goodput(source, 2.0..12.0) / 400.0);
-    assert!(shares.iter().zip([1.0 / 6.0, 1.0 / 6.0, 2.0 / 3.0]).all(|(share, fair)| (share - fair).abs() < 0.04), "{shares:?}");
+    assert!(
+        shares.iter().zip([1.0 / 6.0, 1.0 / 6.0, 2.0 / 3.0]).all(|(share, fair)| (share - fair).abs() < 0.04),
+        "{shares:?}"
+    );
 }
 
 #[test]
@@ -387,11 +413,15 @@ fn concurrency_falls_when_it_only_adds_latency_and_rises_when_it_adds_throughput
 fn a_brownout_opens_the_breaker_and_the_herd_does_not_reopen_it() {
     for (cost, rate) in [(HEAVY, 50.0), (Cost::Sleep(0.01), 50.0), (Cost::Sleep(0.01), 500.0)] {
         for seed in SEEDS {
-            let mut world = warm_up(seed, &[Source { patience: Some(2.0), retries: 3, ..source(cost, Arrivals::PerSecond(rate)) }]);
+            let mut world =
+                warm_up(seed, &[Source { patience: Some(2.0), retries: 3, ..source(cost, Arrivals::PerSecond(rate)) }]);
             world.brownout = (20.0, 5.0..25.0);
             let world = world.run(40);
             let (first, last) = (world.open_at.first().copied(), world.open_at.last().copied());
-            assert!(first.is_some_and(|at| (10.0..17.0).contains(&at)) && last < Some(28.0), "{rate}/s, seed {seed}: {first:?} to {last:?}");
+            assert!(
+                first.is_some_and(|at| (10.0..17.0).contains(&at)) && last < Some(28.0),
+                "{rate}/s, seed {seed}: {first:?} to {last:?}"
+            );
             assert!(world.goodput(0, 32.0..40.0) > 0.9 * rate);
         }
     }
@@ -402,7 +432,8 @@ fn a_new_mix_or_a_long_report_does_not_trip_the_breaker() {
     let before = Source { during: 0.0..4.0, ..source(POINT, Arrivals::PerSecond(500.0)) };
     let after = Source { during: 4.0..30.0, ..source(Cost::Cpu(0.3), Arrivals::Looping(30)) };
     assert!(warm_up(0, &[before.clone(), after]).run(30).open_at.is_empty());
-    let mut report = warm_up(0, &[before, Source { during: 5.0..5.5, ..source(Cost::Cpu(20.0), Arrivals::Looping(1)) }]);
+    let mut report =
+        warm_up(0, &[before, Source { during: 5.0..5.5, ..source(Cost::Cpu(20.0), Arrivals::Looping(1)) }]);
     report.sources[1].1 = report.sources[0].1.clone();
     assert!(report.run(25).open_at.is_empty());
 }

@@ -4,6 +4,7 @@ mod check;
 mod descriptors;
 mod serve;
 mod shutdown;
+mod warm;
 
 use std::io::IsTerminal;
 use std::path::Path;

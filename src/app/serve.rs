@@ -27,7 +27,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     let threads = Threads::start(config.threads.0.map_or(cores, |most| most.get().min(cores)))?;
     let frontend = Arc::new(Frontend::new(config.clone(), threads, limits.clients, limits.connections));
 
-    let is_ready = Arc::new(AtomicBool::new(true));
+    let is_ready = Arc::new(AtomicBool::new(config.cache.warm.is_empty()));
     if let Some(address) = config.http.listen {
         let listener =
             tokio::net::TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
@@ -41,7 +41,15 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     }
     open_minimum_pools(&config, &frontend);
 
-    let manner = shutdown.requested().await;
+    let warm_up = async {
+        super::warm::warm_up(&frontend).await;
+        is_ready.store(true, Relaxed);
+        std::future::pending().await
+    };
+    let manner = tokio::select! {
+        manner = shutdown.requested() => manner,
+        never = warm_up => never,
+    };
     is_ready.store(false, Relaxed);
     accepting.shutdown().await;
     shutdown.drain(manner, &frontend, config.shutdown_grace).await;

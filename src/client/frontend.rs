@@ -10,15 +10,13 @@ use subtle::ConstantTimeEq;
 
 use crate::admission::{Bucket, Gate};
 use crate::auth::Authenticator;
+use crate::cache::Cache;
 use crate::config::{Config, LoginsConfig};
 use crate::net::{Stream, Threads, Wire};
 use crate::pool::{Pool, Pools};
-use crate::protocol::startup::CancelKey;
+use crate::protocol::startup::{CancelKey, FIRST_PID};
 use crate::protocol::{PgError, code};
 use crate::session::{Mailbox, Signals};
-
-/// Above every process id that an operating system gives out.
-pub const FIRST_PID: i32 = 1 << 30;
 
 type Registered = (Arc<Mailbox>, Arc<Pool>);
 
@@ -26,6 +24,7 @@ pub struct Frontend {
     pub pools: Pools,
     pub authenticator: Authenticator,
     pub threads: Arc<Threads>,
+    pub cache: Arc<Cache>,
     max_clients: usize,
     /// Above `max_clients`, to leave room for cancels and for telling the rest why not.
     max_connections: usize,
@@ -33,6 +32,8 @@ pub struct Frontend {
     clients: AtomicUsize,
     /// The overall gate under the empty name, and one for each database that sets its own.
     login_gates: HashMap<String, Gate>,
+    /// In a storm each user's logins form a line, and the lines take turns. Unknown users share the one with no name.
+    login_lines: HashMap<String, tokio::sync::Mutex<()>>,
     registry: Mutex<HashMap<i32, Registered>>,
     pub(super) logins: Counter,
     pub(super) failed_logins: Counter,
@@ -61,9 +62,12 @@ impl Frontend {
             ))
         };
         let own = config.databases.iter().map(|(name, entry)| (&**name, &entry.admission.logins));
+        let users = config.databases.values().flat_map(|entry| config.users_of(entry)).cloned();
         Self {
             login_gates: own.filter(|(_, logins)| *logins != overall).chain([("", overall)]).filter_map(gate).collect(),
-            pools: Pools::new(config),
+            login_lines: users.chain([String::new()]).map(|user| (user, Default::default())).collect(),
+            cache: Cache::new(&config.cache),
+            pools: Pools::new(config.clone()),
             authenticator: Authenticator::default(),
             threads,
             max_clients,
@@ -99,6 +103,10 @@ impl Frontend {
         }
     }
 
+    pub(super) fn login_line(&self, user: &str) -> Option<&tokio::sync::Mutex<()>> {
+        self.login_lines.get(user).or_else(|| self.login_lines.get(""))
+    }
+
     pub(super) fn find(&self, pid: i32) -> Option<Registered> {
         self.registry.lock().get(&pid).cloned()
     }
@@ -131,7 +139,8 @@ impl Seat {
     }
 
     /// Gives the client a pid and a cancel key.
-    pub fn register(&mut self, pool: &Arc<Pool>, secret_len: usize) -> Arc<Mailbox> {
+    pub fn register(&mut self, pool: &Arc<Pool>, secret_len: usize) -> Result<Arc<Mailbox>, PgError> {
+        pool.client_arrived()?;
         let mut secret: Box<[u8]> = vec![0; secret_len].into();
         rand::fill(&mut secret);
         let mut registry = self.frontend.registry.lock();
@@ -140,15 +149,14 @@ impl Seat {
         }
         let mailbox = Arc::new(Mailbox::new(CancelKey { pid: self.pid, secret }));
         registry.insert(self.pid, (mailbox.clone(), pool.clone()));
-        pool.stats.clients.increment(1);
-        mailbox
+        Ok(mailbox)
     }
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
         let registered = self.frontend.registry.lock().remove(&self.pid);
-        registered.iter().for_each(|(_, pool)| pool.stats.clients.decrement(1));
+        registered.iter().for_each(|(_, pool)| pool.client_left());
         self.frontend.clients.fetch_sub(self.is_client.into(), Relaxed);
         self.frontend.connections.fetch_sub(1, Relaxed);
     }

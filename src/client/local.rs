@@ -39,6 +39,7 @@ enum Step {
     CloseAll,
     UnlockAll,
     BackendPid,
+    One,
     Signal(SignalCall),
 }
 
@@ -47,6 +48,7 @@ impl Step {
         let (name, type_oid, type_size) = match self {
             Self::UnlockAll => ("pg_advisory_unlock_all", 2278, 4),
             Self::BackendPid => ("pg_backend_pid", 23, 4),
+            Self::One => ("?column?", 23, 4),
             Self::Signal(call) => (call.function(), 16, 1),
             _ => return None,
         };
@@ -63,7 +65,7 @@ impl Step {
             Self::Listen(_) => "LISTEN",
             Self::Unlisten(_) => "UNLISTEN",
             Self::CloseAll => "CLOSE CURSOR ALL",
-            Self::UnlockAll | Self::BackendPid | Self::Signal(_) => "SELECT 1",
+            Self::UnlockAll | Self::BackendPid | Self::One | Self::Signal(_) => "SELECT 1",
         })
     }
 }
@@ -78,8 +80,9 @@ fn write_columns(out: &mut Vec<u8>, column: Option<Column>, binary: bool) {
 impl Client {
     /// Returns whether the request at the start of the input has been answered.
     pub(super) async fn answer_locally(&mut self, opening: &Opening, now: Instant) -> Result<bool, Exit> {
-        let may_be_local =
-            !matches!(opening.sql.shape.kind, Kind::Read | Kind::Other) || !opening.sql.lone().is_empty();
+        let may_be_local = !matches!(opening.sql.shape.kind, Kind::Read | Kind::Other)
+            || !opening.sql.lone().is_empty()
+            || self.takes_for_ping(&opening.sql);
         if may_be_local && Box::pin(self.answer(opening, now)).await? {
             return Ok(true);
         }
@@ -138,7 +141,7 @@ impl Client {
             .then_some((steps, binary))
     }
 
-    fn can_register(&self, request: &Extended) -> bool {
+    pub(super) fn can_register(&self, request: &Extended) -> bool {
         let statements = &self.session.statements;
         match request.parse {
             Some(parse) if !parse.name.is_empty() => statements.get(parse.name).is_none() && !statements.is_full(),
@@ -157,6 +160,11 @@ impl Client {
             (Kind::Commit | Kind::Rollback, Transaction::Deferred(_) | Transaction::Failed, _) => {
                 Step::Transaction(Transaction::None, "ROLLBACK")
             }
+            (_, Transaction::None | Transaction::Deferred(_), _)
+                if self.takes_for_ping(sql) && text.trim_ascii().eq_ignore_ascii_case(b"select 1") =>
+            {
+                Step::One
+            }
             (_, Transaction::Failed, _) | (_, _, []) => return None,
             (_, _, [Lone::Signal { .. }]) => Step::Signal(self.signal_call(sql, None)?),
             (_, _, [Lone::BackendPid]) if self.pool.config.pool.mode != Mode::Session => Step::BackendPid,
@@ -170,6 +178,13 @@ impl Client {
             (_, _, lone) => return self.plan_resets(lone),
         };
         Some(vec![step])
+    }
+
+    /// Django drops a connection whose `SELECT 1` fails, and so would log in again for every request of an outage.
+    fn takes_for_ping(&self, sql: &Sql) -> bool {
+        self.pool.config.breaker.answer_select_1
+            && *sql.shape.text == *b"select ?"
+            && !self.pool.site.server.is_available()
     }
 
     pub(super) fn shares_listening(&self) -> bool {
@@ -305,12 +320,13 @@ impl Client {
     }
 
     fn perform(&mut self, step: Step, binary: bool, reported: &mut Reported) {
-        let (tag, pid, out) = (step.tag(), self.mailbox.key.pid, self.wire.output.tail());
+        let number = if let Step::One = step { 1 } else { self.mailbox.key.pid };
+        let (tag, out) = (step.tag(), self.wire.output.tail());
         match step {
             Step::Empty | Step::CloseAll | Step::Listen(_) => {}
             Step::UnlockAll => backend::write_data_row(out, &[b""]),
-            Step::BackendPid if binary => backend::write_data_row(out, &[&pid.to_be_bytes()]),
-            Step::BackendPid => backend::write_data_row(out, &[pid.to_string().as_bytes()]),
+            Step::BackendPid | Step::One if binary => backend::write_data_row(out, &[&number.to_be_bytes()]),
+            Step::BackendPid | Step::One => backend::write_data_row(out, &[number.to_string().as_bytes()]),
             Step::Signal(_) => backend::write_data_row(out, &[if binary { b"\x01" } else { b"t" }]),
             Step::Transaction(transaction, _) => self.session.transaction = transaction,
             Step::Settings(settings, changed, _) => (self.session.settings, *reported) = (settings, changed),

@@ -7,6 +7,7 @@ use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 
 use super::frontend::Seat;
+use super::limits::Watchdog;
 use super::{Client, Frontend, GOODBYE_TIMEOUT, host, replication};
 use crate::backend::Failure;
 use crate::net::Wire;
@@ -36,10 +37,23 @@ pub(super) async fn log_in(mut wire: Wire, mut seat: Seat) {
             return refuse(wire, &seat.frontend, &error).await;
         }
     };
+    let mailbox = match seat.register(&pool, startup.cancel_secret_len()) {
+        Ok(mailbox) => mailbox,
+        Err(error) => return refuse(wire, &seat.frontend, &error).await,
+    };
     seat.frontend.logins.increment(1);
-    let mailbox = seat.register(&pool, startup.cancel_secret_len());
     tracing::debug!(pid = mailbox.key.pid, user = ?startup.user, database = ?startup.database, "client logged in");
-    let client = Box::new(Client { wire, session: Session::new(greeting), mailbox, pool, seat, discarding: 0 });
+    let watchdog = Watchdog::new(&pool.config.pool);
+    let client = Box::new(Client {
+        wire,
+        session: Session::new(greeting),
+        mailbox,
+        pool,
+        seat,
+        discarding: 0,
+        last_refusal: None,
+        watchdog,
+    });
     match &startup.replication {
         Some(kind) => Box::pin(replication::serve(client, kind, &startup.settings)).await,
         None => host(&Handle::current(), client.greeted()),
@@ -94,7 +108,7 @@ async fn read_startup(wire: &mut Wire, frontend: &Frontend) -> Result<Option<Sta
 async fn admit(wire: &mut Wire, seat: &mut Seat, startup: &Startup) -> Result<(Arc<Pool>, Arc<Greeting>), Failure> {
     seat.claim()?;
     let (frontend, Startup { user, database, .. }) = (&seat.frontend, startup);
-    unless_gone(wire, pace(frontend, database)).await?;
+    unless_gone(wire, pace(frontend, database, user)).await?;
     startup.write_negotiation(wire.output.tail());
     let secret = frontend.authenticator.secret(&frontend.pools.config, database, user);
     let secret = timeout(PASSWORD_TIMEOUT, frontend.authenticator.verify(wire, user, secret)).await??;
@@ -109,13 +123,13 @@ async fn admit(wire: &mut Wire, seat: &mut Seat, startup: &Startup) -> Result<(A
 
 /// A lone login waits for nothing. In a storm each newcomer first waits a random time, which breaks up the herd, and
 /// then takes its turn at the bucket.
-async fn pace(frontend: &Frontend, database: &str) -> Result<(), PgError> {
+async fn pace(frontend: &Frontend, database: &str, user: &str) -> Result<(), PgError> {
     let Some((gate, logins)) = frontend.login_gate(database).filter(|(gate, _)| !gate.try_pass()) else {
         return Ok(());
     };
     let deadline = Instant::now() + frontend.pools.config.admission.queue.max_wait;
     sleep(logins.jitter.mul_f64(rand::random())).await;
-    gate.pass(deadline).await.map_err(|refusal| {
+    gate.pass_in_turn(frontend.login_line(user), deadline).await.map_err(|refusal| {
         metrics::counter!("pgsluice_logins_refused_total", &refusal.labels()).increment(1);
         PgError::from(refusal).into_fatal()
     })

@@ -5,21 +5,24 @@
 
 mod frontend;
 mod incoming;
+mod limits;
 mod local;
 mod login;
 mod pids;
 mod relay;
 mod replication;
 mod request;
+mod shared;
 
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use frontend::Frontend;
 use frontend::Seat;
 use incoming::Incoming;
+use limits::{Activity, Watchdog};
 use tokio::runtime::Handle;
 
 use crate::backend::Failure;
@@ -44,6 +47,9 @@ struct Client {
     seat: Seat,
     /// How much of a message that is being dropped has yet to arrive.
     discarding: usize,
+    /// When, and how many came in a tight loop before it.
+    last_refusal: Option<Box<(Instant, u32)>>,
+    watchdog: Option<Box<Watchdog>>,
 }
 
 /// Why a client's connection ends.
@@ -103,6 +109,7 @@ impl Client {
             }
             let has_request = Incoming::peek(&self.wire.input)?.is_some();
             if has_request && self.wire.output.len() < HIGH_WATER {
+                self.watchdog.iter_mut().for_each(|watchdog| watchdog.note_request());
                 return Poll::Ready(Ok(()));
             }
             if ready!(self.wire.poll_flush(cx)).is_err() {
@@ -112,6 +119,11 @@ impl Client {
             }
             if !has_request {
                 self.wire.trim(0);
+                if let Some(error) =
+                    self.poll_limits(cx, if is_idle { Activity::Idle } else { Activity::IdleInTransaction })
+                {
+                    return Poll::Ready(Err(Exit::Fatal(error)));
+                }
                 ready!(self.wire.poll_fill(cx)).map_err(|_| Exit::Vanished)?;
             }
         }
@@ -132,6 +144,11 @@ impl Client {
             return Ok(signals);
         };
         Err(Exit::Fatal(error))
+    }
+
+    #[inline]
+    fn poll_limits(&mut self, cx: &mut Context, activity: Activity) -> Option<PgError> {
+        self.watchdog.as_mut()?.poll(cx, activity, &self.pool)
     }
 
     /// Acts on the signals that wait until no transaction is open.

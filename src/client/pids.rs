@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::Client;
-use super::frontend::FIRST_PID;
 use crate::backend::Failure;
 use crate::pool::Pool;
 use crate::protocol::frontend::Bind;
+use crate::protocol::startup::FIRST_PID;
 use crate::protocol::{PgError, code};
 use crate::server::Identity;
 use crate::session::{Mailbox, Signals};

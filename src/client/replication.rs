@@ -17,7 +17,7 @@ pub(super) async fn serve(mut client: Box<Client>, kind: &str, settings: &[(Stri
     let parameters: Vec<_> = settings.iter().map(|(name, value)| (&**name, &**value)).collect();
     let opening = async {
         let mut pin = pool.reserve_pin(arrival).await?;
-        let slot = pool.acquire(&Default::default(), arrival).await?.into_slot().await;
+        let slot = pool.claim(None, &Default::default(), arrival).lease(&Default::default()).await?.into_slot().await;
         pool.site.server.pace_connect(0).await;
         let parameters = [&parameters[..], &[("replication", kind.as_bytes())]].concat();
         let backend =

@@ -6,13 +6,16 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use tokio::time::timeout;
+use futures_util::FutureExt;
+use tokio::time::{sleep, timeout};
 
 use super::local::Verified;
 use super::relay::Relay;
+use super::shared::Shareable;
 use super::{Client, Exit, Incoming};
+use crate::admission::Backoff;
 use crate::config::Mode;
-use crate::pool::{Lease, Pin};
+use crate::pool::{Lease, Pin, Reply};
 use crate::protocol::frame::{self, Messages};
 use crate::protocol::frontend::{self, Bind, Parse, Target};
 use crate::protocol::{PgError, backend, code};
@@ -23,7 +26,23 @@ use crate::sql::{Effects, Kind, Lone, Sql};
 /// thread that must finish the transactions that hold the backends.
 const PARSE_PATIENCE: Duration = Duration::from_millis(50);
 
-type Admitted = (Lease, Option<Pin>);
+/// A client that sends its next request this soon after a refusal is in a tight loop.
+const STRAIGHT_AFTER: Duration = Duration::from_millis(2);
+
+/// What a request gets from admission.
+pub enum Admitted {
+    Lease(Lease, Option<Pin>),
+    Batched(Reply),
+    Shared(Arc<Reply>),
+    /// It was answered locally after all.
+    Answered,
+}
+
+impl Admitted {
+    pub fn alone(lease: Lease) -> Self {
+        Self::Lease(lease, None)
+    }
+}
 
 /// The first statement of a request.
 pub struct Opening {
@@ -46,11 +65,48 @@ impl Client {
         {
             return Ok(());
         }
-        match self.admit(opening.as_ref(), arrival).await? {
-            Ok(Some((lease, pin))) => Relay::run(self, lease, pin, opening).await,
-            Ok(None) => Ok(()),
-            Err(error) => self.refuse(error, opening.as_ref()),
+        let shareable = opening.as_ref().and_then(|opening| self.shareable(opening, arrival));
+        let pending = shareable.as_ref().map(Shareable::pending);
+        match (self.admit(opening.as_ref(), shareable, arrival).await?, pending) {
+            (Ok(Admitted::Lease(lease, pin)), _) => Box::pin(self.relay(lease, pin, opening)).await?,
+            (Ok(Admitted::Batched(reply)), Some(pending)) => self.deliver_shared(pending, &reply),
+            (Ok(Admitted::Shared(reply)), Some(pending)) => self.deliver_shared(pending, &reply),
+            (Ok(_), _) => {}
+            (Err(error), _) => {
+                Box::pin(self.pace_retry(&error, arrival)).await?;
+                self.refuse(error, opening.as_ref())?;
+            }
         }
+        Ok(())
+    }
+
+    async fn relay(&mut self, mut lease: Lease, pin: Option<Pin>, opening: Option<Opening>) -> Result<(), Exit> {
+        if let Some(opening) = opening.as_ref().filter(|opening| opening.runs && opening.sql.shape.kind == Kind::Read) {
+            lease.time_read(&opening.sql.shape);
+        }
+        Relay::run(self, lease, pin, opening).await
+    }
+
+    /// Holds back the refusals of a client that retries in a tight loop, for longer each time.
+    async fn pace_retry(&mut self, error: &PgError, arrival: Instant) -> Result<(), Exit> {
+        if error.is_fatal() || error.is(code::CANCELLED) || error.is(code::IN_FAILED_TRANSACTION) {
+            return Ok(());
+        }
+        let is_tight =
+            |(refused, _): &(Instant, u32)| arrival < *refused + STRAIGHT_AFTER && arrival.elapsed() < STRAIGHT_AFTER;
+        let streak = self
+            .last_refusal
+            .take()
+            .map(|last| *last)
+            .filter(is_tight)
+            .map_or(0, |(_, streak)| streak.saturating_add(1));
+        if let Some(attempt) = streak.checked_sub(3) {
+            metrics::counter!("pgsluice_paced_retries_total").increment(1);
+            let delay = Backoff::from(&self.pool.config.admission.backoff).delay(attempt, rand::random());
+            _ = self.wait_for(sleep(delay).map(Ok)).await?;
+        }
+        self.last_refusal = Some(Box::new((Instant::now(), streak)));
+        Ok(())
     }
 
     /// Deals with a message that starts no work.
@@ -101,12 +157,28 @@ impl Client {
         Ok(text.map(|text| Opening { sql: text.sql.clone(), text: Some(text), runs }))
     }
 
-    /// Waits for tokens and a backend. `None` if the request was answered meanwhile.
+    /// Some drivers send BEGIN together with the first statement, which is what tells transactions apart.
+    fn statement_behind_begin(&self, opening: &Opening) -> Option<Sql> {
+        let Kind::Begin(_) = opening.sql.shape.kind else { return None };
+        let next = Messages(&self.wire.input).skip_while(|message| message.tag() != frontend::EXECUTE).nth(1)?;
+        match next.tag() {
+            frontend::PARSE => {
+                Some(self.pool.site.shapes.analyse(Parse::read(next.body()).ok()?.text, self.session.dialect()))
+            }
+            frontend::BIND => {
+                Some(self.session.statements.get(Bind::read(next.body()).ok()?.statement)?.text.sql.clone())
+            }
+            _ => None,
+        }
+    }
+
+    /// Waits for tokens, and for a backend or a shared reply.
     async fn admit(
         &mut self,
         opening: Option<&Opening>,
+        shareable: Option<Shareable>,
         arrival: Instant,
-    ) -> Result<Result<Option<Admitted>, PgError>, Exit> {
+    ) -> Result<Result<Admitted, PgError>, Exit> {
         let kind = opening.map_or(Kind::Other, |opening| opening.sql.shape.kind);
         let ends_transaction = matches!(kind, Kind::Commit | Kind::Rollback | Kind::LeavesFailure);
         if matches!(self.session.transaction, Transaction::Failed) && !ends_transaction {
@@ -117,19 +189,25 @@ impl Client {
         let is_free = matches!(self.session.transaction, Transaction::None) && opening.is_some_and(Opening::is_free);
         let pins = pool.config.pool.mode != Mode::Session
             && opening.is_some_and(|opening| opening.runs && opening.sql.effects.contains(Effects::PINS));
+        let shared = shareable.map(|shareable| (shareable, self.seat.frontend.cache.clone()));
+        let behind_begin = opening.and_then(|opening| self.statement_behind_begin(opening));
+        let mut claim = pool.claim(behind_begin.as_ref().or(opening.map(|opening| &opening.sql)), &settings, arrival);
         let mut admission = pin!(async {
+            if let Some((shareable, cache)) = shared {
+                return shareable.serve(&pool, &cache, &mut claim, arrival).await;
+            }
             if !is_free {
-                pool.pass_gates(arrival).await?;
+                claim.pass_gates().await?;
             }
             let pin = if pins { Some(Box::pin(pool.reserve_pin(arrival)).await?) } else { None };
-            Ok(Some((pool.acquire(&settings, arrival).await?, pin)))
+            Ok(Admitted::Lease(claim.lease(&settings).await?, pin))
         });
         if let Some(opening) = opening.filter(|opening| !opening.runs) {
             if let Ok(admitted) = Box::pin(timeout(PARSE_PATIENCE, self.wait_for(admission.as_mut()))).await {
                 return admitted;
             }
             if self.answer_parse(opening, Verified::Lately, arrival) {
-                return Ok(Ok(None));
+                return Ok(Ok(Admitted::Answered));
             }
         }
         self.wait_for(admission).await

@@ -9,9 +9,11 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_saphyr::Spanned;
 
+use super::cache::{CacheConfig, CacheEntry};
+use super::classes::{ClassConfig, ClassEntry};
 use super::schema::*;
 use super::url::Url;
-use super::value::{Auto, Given, List, Listen, Password, Value, mark_references};
+use super::value::{Auto, Given, List, Listen, Password, Value, given, mark_references};
 
 const DEFAULT_PORT: u16 = 6432;
 const ANY_DATABASE: &str = "*";
@@ -25,6 +27,8 @@ pub struct Config {
     pub databases: BTreeMap<String, Database>,
     pub users: BTreeMap<String, User>,
     pub admission: AdmissionConfig,
+    pub classes: Vec<ClassConfig>,
+    pub cache: CacheConfig,
     pub shutdown_grace: Duration,
     pub http: HttpConfig,
     pub log: LogConfig,
@@ -39,6 +43,7 @@ pub struct Database {
     pub dbname: Option<String>,
     /// The credentials in its URL, which hold for this database only.
     pub login: Option<(String, Password)>,
+    pub max_clients: Option<NonZeroUsize>,
     pub pool: PoolConfig,
     /// Here `transactions` is the database's own bucket, in addition to the overall one.
     pub admission: AdmissionConfig,
@@ -49,6 +54,7 @@ pub struct Database {
 #[derive(Clone, Debug)]
 pub struct User {
     pub password: Option<Password>,
+    pub max_clients: Option<NonZeroUsize>,
     pub admission: UserAdmissionConfig,
 }
 
@@ -94,6 +100,8 @@ struct File {
     admission: Option<AdmissionPatch>,
     breaker: Option<BreakerPatch>,
     notify: Option<NotifyPatch>,
+    classes: Option<Vec<Spanned<ClassEntry>>>,
+    cache: Option<CacheEntry>,
     shutdown_grace: Option<Given<Duration>>,
     http: Option<HttpPatch>,
     log: Option<LogPatch>,
@@ -106,6 +114,7 @@ struct DatabaseEntry {
     host: Option<Given<String>>,
     port: Option<Given<NonZeroU16>>,
     dbname: Option<Given<String>>,
+    max_clients: Option<Given<NonZeroUsize>>,
     pool: Option<PoolPatch>,
     admission: Option<AdmissionPatch>,
     breaker: Option<BreakerPatch>,
@@ -117,11 +126,8 @@ struct DatabaseEntry {
 struct UserEntry {
     password: Option<Given<Password>>,
     password_file: Option<Given<PathBuf>>,
+    max_clients: Option<Given<NonZeroUsize>>,
     admission: Option<UserAdmissionPatch>,
-}
-
-fn given<T: Clone>(value: &Option<Given<T>>) -> Option<T> {
-    value.as_ref().map(|value| value.0.clone())
 }
 
 fn read_text(path: &Path) -> Result<String, String> {
@@ -166,7 +172,7 @@ impl Config {
         if file.listen.as_ref().is_some_and(|listen| listen.0.is_empty()) {
             return Err("`listen` has no address".to_string().into());
         }
-        Ok(file.complete(databases, users))
+        file.complete(databases, users)
     }
 
     /// Serves the URL's database, or every database if it names none.
@@ -177,7 +183,7 @@ impl Config {
         }
         let (name, file) = (url.dbname.clone().unwrap_or(ANY_DATABASE.into()), File::default());
         let database = DatabaseEntry { url: Some(Given(url)), ..DatabaseEntry::default() }.resolve(&file)?;
-        Ok(file.complete([(name, database)].into(), BTreeMap::new()))
+        file.complete([(name, database)].into(), BTreeMap::new())
     }
 
     /// The entry that serves a database name, and the entry's own name.
@@ -204,9 +210,24 @@ impl Config {
 }
 
 impl File {
-    fn complete(self, databases: BTreeMap<String, Database>, users: BTreeMap<String, User>) -> Config {
+    fn complete(
+        self,
+        databases: BTreeMap<String, Database>,
+        users: BTreeMap<String, User>,
+    ) -> Result<Config, ConfigError> {
+        let mut classes: Vec<ClassConfig> = Vec::new();
+        for entry in self.classes.iter().flatten() {
+            let at_line = |cause| ConfigError { line: Some(entry.referenced.line()), cause };
+            let class = entry.value.resolve().map_err(at_line)?;
+            if classes.iter().any(|other| other.name.eq_ignore_ascii_case(&class.name)) {
+                return Err(at_line(format!("there is already a class `{}`", class.name)));
+            }
+            classes.push(class);
+        }
         let default_listen = || vec![Listen::Tcp(SocketAddr::from((Ipv4Addr::LOCALHOST, DEFAULT_PORT)))];
-        Config {
+        let config = Config {
+            classes,
+            cache: self.cache.unwrap_or_default().resolve()?,
             listen: self.listen.map_or_else(default_listen, |listen| listen.0),
             threads: Auto(None).patched(&self.threads),
             max_clients: Auto(None).patched(&self.max_clients),
@@ -216,7 +237,16 @@ impl File {
             shutdown_grace: Duration::from_secs(25).patched(&self.shutdown_grace),
             http: HttpConfig::default().patched(&self.http),
             log: LogConfig::default().patched(&self.log),
+        };
+        for warm in &config.cache.warm {
+            let database = config.database(&warm.database).map(|(_, entry)| entry);
+            if database.is_none() || config.password(database, &warm.user).is_none() {
+                return Err(
+                    format!("cache.warm: user `{}` cannot log in to database `{}`", warm.user, warm.database).into()
+                );
+            }
         }
+        Ok(config)
     }
 }
 
@@ -232,6 +262,7 @@ impl DatabaseEntry {
             port: given(&self.port).or(url.port).map_or(5432, NonZeroU16::get),
             dbname: given(&self.dbname).or(url.dbname),
             login: url.user.zip(url.password),
+            max_clients: given(&self.max_clients),
             pool: PoolConfig::default().patched(&file.pool).patched(&self.pool),
             admission: AdmissionConfig { transactions: Default::default(), ..inherited }.patched(&self.admission),
             breaker: BreakerConfig::default().patched(&file.breaker).patched(&self.breaker),
@@ -251,14 +282,20 @@ impl UserEntry {
     fn resolve(&self, folder: &Path) -> Result<User, String> {
         let password = match (given(&self.password), given(&self.password_file)) {
             (Some(_), Some(_)) => return Err("give `password` or `password_file`, not both".into()),
-            (None, None) if self.admission.is_none() => return Err("it needs a `password` or a `password_file`".into()),
+            (None, None) if self.admission.is_none() && self.max_clients.is_none() => {
+                return Err("it needs a `password` or a `password_file`".into());
+            }
             (password, None) => password,
             (None, Some(path)) => {
                 let text = read_text(&folder.join(&path)).map_err(|cause| format!("{} {cause}", path.display()))?;
                 Some(Password::parse(text.trim_end_matches(['\r', '\n']))?)
             }
         };
-        Ok(User { password, admission: UserAdmissionConfig::default().patched(&self.admission) })
+        Ok(User {
+            password,
+            max_clients: given(&self.max_clients),
+            admission: UserAdmissionConfig::default().patched(&self.admission),
+        })
     }
 }
 

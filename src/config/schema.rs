@@ -64,6 +64,12 @@ sections! {
         min: usize = "0",
         max_lifetime: Duration = "1h",
         idle_timeout: Duration = "10m",
+        batch: bool = "true",
+        merge: bool = "true",
+        statement_timeout: Option<Duration> = "off",
+        transaction_timeout: Option<Duration> = "off",
+        idle_in_transaction_timeout: Option<Duration> = "off",
+        client_idle_timeout: Option<Duration> = "off",
     }
     AdmissionConfig, AdmissionPatch {
         transactions: TransactionsConfig,
@@ -72,6 +78,8 @@ sections! {
         queue: QueueConfig,
         backoff: BackoffConfig,
         retry_budget: f64 = "0.1",
+        adaptive: bool = "true",
+        server_budget: Auto<NonZeroUsize> = "auto",
     }
     UserAdmissionConfig, UserAdmissionPatch {
         transactions: TransactionsConfig,
@@ -101,6 +109,7 @@ sections! {
         enabled: bool = "true",
         trip_after: Duration = "5s",
         slow_call: Auto<Duration> = "auto",
+        answer_select_1: bool = "false",
     }
     NotifyConfig, NotifyPatch {
         jitter: Duration = "0s",

@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use serde::de::{self, Deserialize, Deserializer, Visitor};
 
+use crate::admission::OnOverload;
 use crate::protocol::scram::Verifier;
+use crate::sql::Pattern;
 
 pub trait Value: Sized + Clone {
     fn parse(text: &str) -> Result<Self, String>;
@@ -23,6 +25,10 @@ impl<'de, T: Value> Deserialize<'de> for Given<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_string(Scalars(PhantomData)).map(|mut one| Self(one.remove(0)))
     }
+}
+
+pub fn given<T: Clone>(value: &Option<Given<T>>) -> Option<T> {
+    value.as_ref().map(|value| value.0.clone())
 }
 
 /// One value or a list of them.
@@ -104,7 +110,7 @@ impl Value for PathBuf {
 
 impl<T: Value> Value for Option<T> {
     fn parse(text: &str) -> Result<Self, String> {
-        let is_absent = ["unlimited", "off", "none"].iter().any(|word| text.eq_ignore_ascii_case(word));
+        let is_absent = ["unlimited", "off", "none", "0s", "0ms"].iter().any(|word| text.eq_ignore_ascii_case(word));
         if is_absent { Ok(None) } else { T::parse(text).map(Some) }
     }
 }
@@ -195,6 +201,44 @@ pub enum LogFormat {
 impl Value for LogFormat {
     fn parse(text: &str) -> Result<Self, String> {
         choice(text, &[("text", Self::Text), ("json", Self::Json)])
+    }
+}
+
+impl Value for OnOverload {
+    fn parse(text: &str) -> Result<Self, String> {
+        choice(text, &[("auto", Self::Auto), ("wait", Self::Wait), ("refuse", Self::Refuse)])
+    }
+}
+
+impl Value for Pattern {
+    fn parse(text: &str) -> Result<Self, String> {
+        Self::new(text).ok_or("give some words of the statement to match".into())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct SqlState(pub String);
+
+impl Value for SqlState {
+    fn parse(text: &str) -> Result<Self, String> {
+        let is_code = text.len() == 5 && text.bytes().all(|byte| byte.is_ascii_alphanumeric());
+        is_code
+            .then(|| Self(text.to_uppercase()))
+            .ok_or(format!("`{text}` is not a SQLSTATE of five letters and digits"))
+    }
+}
+
+/// In bytes. As in PostgreSQL, a kB is 1024 of them.
+#[derive(Clone, Copy, Debug)]
+pub struct Size(pub usize);
+
+impl Value for Size {
+    fn parse(text: &str) -> Result<Self, String> {
+        let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+        let units = [("b", 0), ("kb", 10), ("kib", 10), ("mb", 20), ("mib", 20), ("gb", 30), ("gib", 30)];
+        let size = f64::parse(number).ok().zip(choice(unit, &units).ok());
+        let size = size.map(|(number, shift)| Self((number * f64::from(1 << shift)) as usize));
+        size.ok_or(format!("`{text}` is not a size: give a number and a unit, such as 512kB or 64MB"))
     }
 }
 

@@ -4,6 +4,7 @@
 //! one stops working, and changed defaults show. While the server cannot be reached, the last answer stands.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -16,17 +17,23 @@ use crate::backend::Failure;
 use crate::protocol::{PgError, Reported};
 use crate::server::Identity;
 use crate::session::{Greeting, Settings};
+use crate::sql::Shape;
 
 const REFRESH_AGE: Duration = Duration::from_secs(25);
 const MAX_AGE: Duration = Duration::from_secs(50);
 /// A login that has an older answer to fall back on waits this long for a new one.
 const PATIENCE: Duration = Duration::from_secs(2);
+const READ_COMMITTED: &str = "read committed";
+const DEFAULTS: &str = "SHOW default_transaction_isolation; SHOW max_connections; SHOW superuser_reserved_connections; \
+    SELECT pg_catalog.current_setting('reserved_connections', true)";
 const MAX_GREETINGS: u64 = 256;
 
 pub(super) struct Greetings {
     /// What the server reports with no startup settings, and when it accepted the login, unless that is in doubt.
     base: Mutex<Option<(Reported, Option<Instant>)>>,
     by_settings: Cache<Settings, Arc<Greeting>>,
+    /// The user's default isolation level is READ COMMITTED.
+    reads_committed: AtomicBool,
     /// Its holder asks the server; the rest use the answer.
     turn: Arc<tokio::sync::Mutex<()>>,
 }
@@ -34,7 +41,7 @@ pub(super) struct Greetings {
 impl Default for Greetings {
     fn default() -> Self {
         let by_settings = Cache::with_weighter(8, MAX_GREETINGS, quick_cache::UnitWeighter);
-        Self { base: Mutex::default(), by_settings, turn: Arc::default() }
+        Self { base: Mutex::default(), by_settings, reads_committed: AtomicBool::default(), turn: Arc::default() }
     }
 }
 
@@ -74,6 +81,16 @@ impl Greetings {
 }
 
 impl Pool {
+    /// Whether this BEGIN, under these settings, starts a READ COMMITTED transaction.
+    pub fn reads_committed(&self, begin: &Shape, settings: &Settings) -> bool {
+        let says = |words: &str| memchr::memmem::find(&begin.text, words.as_bytes()).is_some();
+        let by_default = match settings.get("default_transaction_isolation") {
+            Some(level) => level.eq_ignore_ascii_case(READ_COMMITTED.as_bytes()),
+            None => self.greetings.reads_committed.load(Relaxed),
+        };
+        !says("repeatable") && (says(READ_COMMITTED) || by_default)
+    }
+
     pub async fn greet(self: &Arc<Self>, settings: &Settings) -> Result<Arc<Greeting>, PgError> {
         let (greetings, server) = (&self.greetings, &self.site.server);
         if let Some(greeting) = greetings.known(settings).filter(|_| greetings.is_younger_than(MAX_AGE)) {
@@ -141,6 +158,14 @@ impl Pool {
         let mut errand =
             errand.inspect_err(|failure| failure.refusal().into_iter().for_each(|_| greetings.revoke()))?;
         if !is_verified {
+            let limits = errand.run(DEFAULTS).await?.rows.concat();
+            if let [isolation, most, reserved @ ..] = &limits[..] {
+                let reserved: usize = reserved.iter().filter_map(|count| count.parse::<usize>().ok()).sum();
+                most.parse()
+                    .into_iter()
+                    .for_each(|most: usize| self.site.server.budget.learn(most.saturating_sub(reserved)));
+                greetings.reads_committed.store(isolation == READ_COMMITTED, Relaxed);
+            }
             *greetings.base.lock() = Some((errand.backend().reported.clone(), Some(Instant::now())));
             greetings.by_settings.clear();
         }
@@ -161,10 +186,10 @@ impl Pool {
         let mut state = self.state.lock();
         if state.open == 0
             && !is_verified
-            && let Some(backend) = errand.into_backend()
+            && let Some((backend, place)) = errand.into_backend()
         {
             state.open += 1;
-            self.take_in(&mut state, backend);
+            self.take_in(&mut state, backend, place);
         }
         Ok(greetings.known(settings))
     }

@@ -5,13 +5,18 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::Pool;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::{Pool, State};
+use crate::admission::{Ending, Ticket};
 use crate::backend::Backend;
-use crate::server::Meter;
+use crate::server::{Meter, Place};
+use crate::sql::Shape;
 
 pub struct Pooled {
     pub backend: Backend,
-    pub meter: Meter,
+    pub meter: Arc<Meter>,
+    pub(super) place: Place,
     pub(super) expires: Instant,
     pub(super) idle_since: Instant,
 }
@@ -19,79 +24,157 @@ pub struct Pooled {
 pub struct Lease {
     pool: Arc<Pool>,
     pooled: Option<Box<Pooled>>,
-    /// Nothing has been sent on it.
-    is_unused: bool,
+    /// Until the first transaction ends.
+    ticket: Option<Ticket>,
+    pub(super) permits: Vec<OwnedSemaphorePermit>,
+    /// The first statement, if its time shows whether its shape suits batching.
+    timed_read: Option<Arc<Shape>>,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Unused,
+    InUse { is_given_up: bool },
+    Released { is_given_up: bool },
 }
 
 impl Lease {
-    pub(super) fn new(pool: Arc<Pool>, pooled: Box<Pooled>) -> Self {
-        Self { pool, pooled: Some(pooled), is_unused: true }
+    pub(super) fn new(pool: Arc<Pool>, pooled: Box<Pooled>, ticket: Ticket) -> Self {
+        Self {
+            pool,
+            pooled: Some(pooled),
+            ticket: Some(ticket),
+            permits: Vec::new(),
+            timed_read: None,
+            stage: Stage::Unused,
+        }
     }
 
-    /// Undoes `new`, for a lease that was never counted.
-    pub(super) fn into_unused(mut self) -> Option<Box<Pooled>> {
-        self.pooled.take()
+    /// Takes back a lease that nobody received, under the pool's lock.
+    pub(super) fn undo(mut self, state: &mut State, now: Instant) {
+        self.end_ticket(state, now);
+        state.leased -= 1;
+        state.idle.extend(self.pooled.take());
     }
 
     /// Readies the backend for use on this thread.
     #[inline]
     pub fn begin(mut self) -> std::io::Result<Self> {
-        self.is_unused = false;
-        if let Some(mut pooled) = self.pooled.take_if(|pooled| !pooled.backend.wire.is_home()) {
-            let rehomed = pooled.backend.wire.rehome();
-            pooled.backend.wire = rehomed.inspect_err(|_| drop(Slot(self.pool.clone())))?;
-            self.pooled = Some(pooled);
+        self.stage = Stage::InUse { is_given_up: false };
+        if !self.backend.wire.is_home() {
+            let (slot, mut pooled) = self.split();
+            pooled.backend.wire = pooled.backend.wire.rehome()?;
+            return Ok(slot.rejoin(pooled));
         }
         Ok(self)
+    }
+
+    fn split(mut self) -> (Slot, Box<Pooled>) {
+        let pooled = self.pooled.take().expect("a lease has its backend until it ends");
+        (Slot(Some(self)), pooled)
+    }
+
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    pub fn time_read(&mut self, shape: &Arc<Shape>) {
+        self.timed_read = Some(shape.clone());
+    }
+
+    /// The client has cancelled, or left in mid-request.
+    pub fn give_up(&mut self) {
+        self.stage = Stage::InUse { is_given_up: true };
+    }
+
+    /// The client keeps the backend between transactions, and is not scheduled again.
+    pub fn keep(&mut self) {
+        if self.ticket.is_some() {
+            self.permits.clear();
+            let pool = self.pool.clone();
+            self.end_ticket(&mut pool.state.lock(), Instant::now());
+        }
     }
 
     /// Hands the backend on. It must be at rest, and hold nothing of its last client's beyond what it records.
     #[inline]
     pub fn release(mut self) {
-        self.is_unused = true;
+        self.stage = Stage::Released { is_given_up: self.stage == Stage::InUse { is_given_up: true } };
     }
 
     /// Closes a backend that is at rest but cannot be handed on.
     pub fn discard(mut self, reason: &'static str) {
-        self.end(|pool, _, pooled| pool.retire(pooled, true, reason));
+        self.end(|pool, _, pooled, _| pool.retire(pooled, true, reason));
     }
 
     /// Closes the backend but keeps its place in the pool, for a connection of another kind.
-    pub async fn into_slot(mut self) -> Slot {
-        let (slot, pooled) = (Slot(self.pool.clone()), self.pooled.take());
-        if let Some(pooled) = pooled {
-            pooled.backend.close(true).await;
-        }
-        slot
+    pub async fn into_slot(mut self) -> (Slot, Place) {
+        self.keep();
+        let (slot, pooled) = self.split();
+        pooled.backend.close(true).await;
+        (slot, pooled.place)
     }
 
     #[inline]
-    fn end(&mut self, dispose: impl FnOnce(&Arc<Pool>, &mut super::State, Box<Pooled>)) {
+    fn end_ticket(&mut self, state: &mut State, now: Instant) {
+        let Some(ticket) = self.ticket.take() else { return };
+        let is_given_up =
+            matches!(self.stage, Stage::InUse { is_given_up: true } | Stage::Released { is_given_up: true });
+        let meter = state.meters[ticket.0].take();
+        let busy = meter.and_then(|meter| meter.close(is_given_up || self.stage == Stage::Unused));
+        let ending = match busy {
+            _ if is_given_up => Ending::GivenUp,
+            Some(busy) if !busy.is_zero() => Ending::Answered(busy),
+            _ => Ending::Unmeasured,
+        };
+        if let (Some(shape), Ending::Answered(busy)) = (&self.timed_read, ending) {
+            shape.pace.took(busy);
+        }
+        state.scheduler.finish(ticket, ending, now);
+    }
+
+    #[inline]
+    fn end(&mut self, dispose: impl FnOnce(&Arc<Pool>, &mut State, Box<Pooled>, Instant)) {
         if let Some(pooled) = self.pooled.take() {
+            let (pool, now) = (self.pool.clone(), Instant::now());
+            let state = &mut pool.state.lock();
+            self.end_ticket(state, now);
             pooled.meter.excuse();
-            let mut state = self.pool.state.lock();
             state.leased -= 1;
-            dispose(&self.pool, &mut state, pooled);
+            dispose(&pool, state, pooled, now);
         }
     }
 }
 
 /// A lease whose backend is gone.
-pub struct Slot(Arc<Pool>);
+pub struct Slot(Option<Lease>);
+
+impl Slot {
+    fn rejoin(mut self, pooled: Box<Pooled>) -> Lease {
+        let mut lease = self.0.take().expect("a slot has its lease until it ends");
+        lease.pooled = Some(pooled);
+        lease
+    }
+}
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.0.state.lock().leased -= 1;
-        self.0.free_slot();
+        if let Some(mut lease) = self.0.take() {
+            lease.keep();
+            lease.pool.state.lock().leased -= 1;
+            lease.pool.free_slot();
+        }
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if self.is_unused {
-            self.end(|pool, state, pooled| pool.put(state, pooled, Instant::now()));
-        } else {
-            self.end(|pool, _, pooled| pool.retire(pooled, false, "it was left in mid-request"));
+        match self.stage {
+            Stage::InUse { .. } => {
+                self.end(|pool, _, pooled, _| pool.retire(pooled, false, "it was left in mid-request"))
+            }
+            _ => self.end(|pool, state, pooled, now| pool.put(state, pooled, now)),
         }
     }
 }

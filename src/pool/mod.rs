@@ -2,33 +2,40 @@
 //!
 //! `open` counts a backend from before its connect until its server process has gone, and never exceeds `pool.size`.
 
+mod admit;
+mod batch;
+mod classes;
 mod greeting;
+mod headcount;
 mod known_settings;
 mod lease;
 mod pins;
+mod reads;
 mod registry;
+mod sharing;
 mod stats;
 mod upkeep;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
+pub use admit::Claim;
 pub use known_settings::{KnownSettings, SetOutcome};
 pub use lease::Lease;
 use lease::Pooled;
 use parking_lot::Mutex;
 pub use pins::{Pin, PinReason};
+pub use reads::{Answer, ExtendedRead, Read, Reply};
 pub use registry::{Pools, Site};
 use tokio::sync::{Notify, oneshot};
 
-use crate::admission::{Gate, Refusal};
+use crate::admission::{Demand, Gate, OnOverload, POOL_RULE, Refusal, Scheduler, Ticket, Waiter};
 use crate::backend::Login;
 use crate::config::Database;
 use crate::protocol::PgError;
+use crate::server::{Meter, Place};
 use crate::session::{Settings, Texts};
 
-const RULE: &str = "pool.size";
 /// How many idle backends are searched for one that has the client's settings.
 const AFFINITY_DEPTH: usize = 8;
 
@@ -39,20 +46,26 @@ pub struct Pool {
     pub texts: Texts,
     pub known_settings: KnownSettings,
     pub stats: stats::Stats,
+    /// Differs for every pool that the process makes.
+    pub id: u64,
     /// The transaction buckets that apply: the user's, the database's, the overall one.
     gates: Vec<Arc<Gate>>,
+    classes: Vec<Arc<classes::Class>>,
     greetings: greeting::Greetings,
+    headcounts: Vec<Arc<headcount::Headcount>>,
     pins: pins::Pins,
+    batches: batch::Batches,
     state: Mutex<State>,
     has_waiters: Arc<Notify>,
 }
 
-#[derive(Default)]
 struct State {
     /// The most recently used is last, and is used first.
     #[expect(clippy::vec_box, reason = "a backend moves with every lease")]
     idle: Vec<Box<Pooled>>,
-    waiters: VecDeque<Waiter>,
+    scheduler: Scheduler<Grant>,
+    /// By ticket.
+    meters: Vec<Option<Arc<Meter>>>,
     open: usize,
     leased: usize,
     connecting: usize,
@@ -62,26 +75,59 @@ struct State {
     is_watched: bool,
     /// `pool.min` is not kept before this.
     vacated_until: Option<Instant>,
+    /// A connect is waiting for a place in the server's budget.
+    is_over_budget: bool,
+    /// Another pool is owed the next backend that comes free.
+    heir: Option<oneshot::Sender<Place>>,
 }
 
-struct Waiter {
-    deadline: Instant,
-    grant: oneshot::Sender<Result<Lease, PgError>>,
+type Grant = oneshot::Sender<Result<Lease, PgError>>;
+
+impl Waiter for Grant {
+    fn has_left(&self) -> bool {
+        self.is_closed()
+    }
+}
+
+impl State {
+    fn new(scheduler: Scheduler<Grant>) -> Self {
+        let (idle, meters, open, leased, connecting, failures, is_watched, vacated_until, is_over_budget, heir) =
+            Default::default();
+        Self {
+            idle,
+            scheduler,
+            meters,
+            open,
+            leased,
+            connecting,
+            failures,
+            is_watched,
+            vacated_until,
+            is_over_budget,
+            heir,
+        }
+    }
 }
 
 impl Pool {
     pub fn is_rate_limited(&self) -> bool {
-        !self.gates.is_empty()
+        !self.gates.is_empty() || !self.classes.is_empty()
     }
 
     pub fn has_waiters(&self) -> bool {
-        !self.state.lock().waiters.is_empty()
+        self.state.lock().scheduler.waiting() > 0
     }
 
     /// Whether a request would have to wait for another client to finish.
     pub fn is_exhausted(&self) -> bool {
         let state = self.state.lock();
-        !state.waiters.is_empty() || (state.idle.is_empty() && state.open >= self.config.pool.size.get())
+        state.scheduler.waiting() > 0 || (state.idle.is_empty() && state.open >= self.config.pool.size.get())
+    }
+
+    /// Whether a request would get a backend at once.
+    pub fn has_idle_backend(&self) -> bool {
+        let state = self.state.lock();
+        state.scheduler.waiting() == 0 && !state.idle.is_empty() && state.scheduler.running() < state.scheduler.limit()
     }
 
     pub fn deadline(&self, arrival: Instant) -> Instant {
@@ -94,13 +140,9 @@ impl Pool {
         refusal.into()
     }
 
-    /// Takes a token from each transaction bucket.
-    pub async fn pass_gates(&self, arrival: Instant) -> Result<(), PgError> {
-        for gate in &self.gates {
-            self.limit(arrival)?;
-            gate.pass(self.deadline(arrival)).await.map_err(|refusal| self.refuse(refusal))?;
-        }
-        Ok(())
+    pub fn statement_timed_out(&self) -> PgError {
+        metrics::counter!("pgsluice_timeouts_total", "rule" => "pool.statement_timeout").increment(1);
+        PgError::error(crate::protocol::code::CANCELLED, "canceling statement due to pool.statement_timeout")
     }
 
     /// How many backends may be leased now.
@@ -108,44 +150,61 @@ impl Pool {
         self.allowance(now).map_err(|refusal| self.refuse(refusal))
     }
 
+    #[inline]
     fn allowance(&self, now: Instant) -> Result<usize, Refusal> {
         let share = self.site.server.share(now).map_err(Refusal::BreakerOpen)?;
         Ok(((self.config.pool.size.get() as f64 * share) as usize).max(1))
     }
 
-    /// Leases a backend, first come first served. A caller that stops waiting loses nothing.
-    pub async fn acquire(self: &Arc<Self>, settings: &Settings, arrival: Instant) -> Result<Lease, PgError> {
+    /// Leases a backend when the scheduler says so. A caller that stops waiting loses nothing.
+    async fn lease(self: &Arc<Self>, demand: Demand, settings: &Settings) -> Result<Lease, PgError> {
         self.site.server.note_work();
-        let limit = self.limit(arrival)?;
-        let granted = {
-            let mut state = self.state.lock();
-            if state.waiters.is_empty()
-                && state.leased < limit
-                && let Some(backend) = self.take_idle(&mut state, Some(settings))
-            {
-                state.leased += 1;
-                self.stats.transactions.increment(1);
-                return Ok(Lease::new(self.clone(), backend));
+        let (now, arrival) = (Instant::now(), demand.arrival);
+        let limit =
+            if demand.on_overload == OnOverload::Wait { self.allowance(now).unwrap_or(0) } else { self.limit(now)? };
+        let mut granted = None;
+        {
+            let state = &mut *self.state.lock();
+            let (waiting, free) = (state.scheduler.waiting(), limit.saturating_sub(state.leased));
+            if demand.on_overload == OnOverload::Refuse && waiting >= free {
+                return Err(self.refuse(Refusal::NoRoom(POOL_RULE)));
             }
-            if state.waiters.len() >= self.config.admission.queue.max_length + self.room(&state, limit) {
-                return Err(self.refuse(Refusal::QueueFull(RULE)));
+            if waiting >= self.config.admission.queue.max_length + free {
+                return Err(self.refuse(Refusal::QueueFull(POOL_RULE)));
             }
-            let (grant, granted) = oneshot::channel();
-            state.waiters.push_back(Waiter { deadline: self.deadline(arrival), grant });
+            let pooled = (waiting == 0).then(|| self.take_idle(state, Some(settings))).flatten();
+            let grant = || {
+                let (grant, receiver) = oneshot::channel();
+                granted = Some(receiver);
+                grant
+            };
+            match (state.scheduler.arrive(demand, free, pooled.is_some(), grant, now), pooled) {
+                (Some(ticket), Some(pooled)) => return Ok(self.lend(state, pooled, ticket, now)),
+                (_, pooled) => state.idle.extend(pooled),
+            }
             if !std::mem::replace(&mut state.is_watched, true) {
                 self.has_waiters.notify_one();
             }
-            self.grow(&mut state, limit);
-            granted
+            self.dispatch(state, now);
+        }
+        let lease = match granted {
+            Some(granted) => granted.await.ok(),
+            None => None,
         };
-        let lease = granted.await.unwrap_or_else(|_| Err(self.refuse(Refusal::WaitedTooLong(RULE))))?;
-        self.stats.admitted_after(arrival.elapsed());
+        let lease = lease.unwrap_or_else(|| Err(self.refuse(Refusal::WaitedTooLong(POOL_RULE))))?;
+        self.stats.waited(arrival.elapsed());
         Ok(lease)
     }
 
-    /// How many more backends could be leased, once they are open.
-    fn room(&self, state: &State, limit: usize) -> usize {
-        limit.saturating_sub(state.leased)
+    #[inline]
+    fn lend(self: &Arc<Self>, state: &mut State, pooled: Box<Pooled>, ticket: Ticket, now: Instant) -> Lease {
+        state.leased += 1;
+        pooled.meter.open(state.scheduler.slow_after(ticket, self.site.server.active()), now);
+        if state.meters.len() <= ticket.0 {
+            state.meters.resize(ticket.0 + 1, None);
+        }
+        state.meters[ticket.0] = Some(pooled.meter.clone());
+        Lease::new(self.clone(), pooled, ticket)
     }
 
     fn take_idle(self: &Arc<Self>, state: &mut State, settings: Option<&Settings>) -> Option<Box<Pooled>> {
@@ -160,26 +219,33 @@ impl Pool {
         }
     }
 
-    /// Takes back a backend that is at rest, or takes in a new one.
+    /// Takes back a backend that is at rest.
+    #[inline]
     fn put(self: &Arc<Self>, state: &mut State, mut pooled: Box<Pooled>, now: Instant) {
-        if now >= pooled.expires {
+        if let Some(heir) = state.heir.take().filter(|heir| !heir.is_closed()) {
+            self.bequeath(pooled, heir);
+        } else if now >= pooled.expires {
             self.retire(pooled, true, "it reached pool.max_lifetime");
         } else {
             pooled.idle_since = now;
             state.idle.push(pooled);
         }
-        self.dispatch(state, now);
+        if state.scheduler.waiting() > 0 {
+            self.dispatch(state, now);
+        }
     }
 
     /// Gives idle backends to waiters, and opens more if they are needed.
     fn dispatch(self: &Arc<Self>, state: &mut State, now: Instant) {
         let Ok(limit) = self.allowance(now) else { return };
-        while !state.waiters.is_empty() && state.leased < limit {
+        while state.scheduler.waiting() > 0 && state.leased < limit {
             let Some(pooled) = self.take_idle(state, None) else { break };
-            let Some(waiter) = state.waiters.pop_front() else { break };
-            match waiter.grant.send(Ok(Lease::new(self.clone(), pooled))) {
-                Ok(()) => state.leased += 1,
-                Err(unwanted) => state.idle.extend(unwanted.ok().and_then(Lease::into_unused)),
+            let Some((ticket, grant)) = state.scheduler.next(limit - state.leased, now) else {
+                state.idle.push(pooled);
+                break;
+            };
+            if let Err(Ok(unwanted)) = grant.send(Ok(self.lend(state, pooled, ticket, now))) {
+                unwanted.undo(state, now);
             }
         }
         self.grow(state, limit);

@@ -1,16 +1,20 @@
 //! Finds or makes the pool for a database and a user, with the things that pools share.
 
 use std::collections::HashMap;
+use std::num::NonZeroUsize;
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use super::classes::Class;
+use super::headcount::Headcount;
 use super::stats::Stats;
-use super::{Pool, upkeep};
-use crate::admission::Gate;
+use super::{Pool, State, upkeep};
+use crate::admission::{Gate, Scheduler};
 use crate::backend::{Login, Secret};
 use crate::catalog::Catalog;
-use crate::config::{Config, Database, TransactionsConfig};
+use crate::config::{Config, Database, Mode, TransactionsConfig};
 use crate::notify::Hub;
 use crate::server::{Server, ServerConfig, Service};
 use crate::sql::Shapes;
@@ -22,20 +26,28 @@ pub struct Site {
     pub catalog: Arc<Catalog>,
     pub hub: Hub,
     pub shapes: Shapes,
+    /// Every pool on the server.
+    pub(super) siblings: Siblings,
     dbname: String,
 }
+
+type Siblings = Arc<Mutex<Vec<Weak<Pool>>>>;
 
 pub struct Pools {
     pub config: Arc<Config>,
     overall_gate: Option<Arc<Gate>>,
     database_gates: HashMap<String, Arc<Gate>>,
     user_gates: HashMap<String, Arc<Gate>>,
+    classes: Vec<Arc<Class>>,
+    database_headcounts: HashMap<String, Arc<Headcount>>,
+    user_headcounts: HashMap<String, Arc<Headcount>>,
     known: Mutex<Known>,
 }
 
 #[derive(Default)]
 struct Known {
-    servers: Vec<Arc<Server>>,
+    servers: Vec<(Arc<Server>, Siblings)>,
+    pools_made: u64,
     sites: Vec<Weak<Site>>,
     /// By the database name that clients ask for, and the user.
     pools: HashMap<(String, String), Arc<Pool>>,
@@ -47,8 +59,25 @@ impl Pools {
             let gate = Gate::new(rule, scope, bucket.bucket()?, config.admission.queue.max_length);
             Some((scope.clone(), Arc::new(gate)))
         };
+        let headcount = |kind, name: &String, most: Option<NonZeroUsize>| {
+            Some((name.clone(), Arc::new(Headcount::new(format!("{kind} \"{name}\""), most?.get()))))
+        };
         let (databases, users) = (config.databases.iter(), config.users.iter());
         Self {
+            classes: config
+                .classes
+                .iter()
+                .zip(1..)
+                .map(|(class, number)| Arc::new(Class::new(number, class, config.admission.queue.max_length)))
+                .collect(),
+            database_headcounts: databases
+                .clone()
+                .filter_map(|(name, entry)| headcount("database", name, entry.max_clients))
+                .collect(),
+            user_headcounts: users
+                .clone()
+                .filter_map(|(name, entry)| headcount("user", name, entry.max_clients))
+                .collect(),
             overall_gate: gate("admission.transactions", &String::new(), &config.admission.transactions)
                 .map(|gate| gate.1),
             database_gates: databases
@@ -76,7 +105,14 @@ impl Pools {
         let (entry_name, entry) = self.config.database(database)?;
         let dbname = entry.dbname.as_deref().unwrap_or(database);
         let gates = [self.user_gates.get(user), self.database_gates.get(entry_name), self.overall_gate.as_ref()];
+        let headcounts = [self.user_headcounts.get(user), self.database_headcounts.get(entry_name)];
+        let is_adaptive = entry.admission.adaptive && entry.pool.mode != Mode::Session;
+        known.pools_made += 1;
         let pool = Arc::new(Pool {
+            id: known.pools_made,
+            classes: self.classes.iter().filter(|class| class.is_open_to(database, user)).cloned().collect(),
+            headcounts: headcounts.into_iter().flatten().cloned().collect(),
+            batches: Default::default(),
             config: entry.clone(),
             login: Arc::new(Login { user: user.into(), database: dbname.into(), secret }),
             site: known.site(entry, dbname),
@@ -86,10 +122,14 @@ impl Pools {
             gates: gates.into_iter().flatten().cloned().collect(),
             greetings: Default::default(),
             pins: Default::default(),
-            state: Default::default(),
+            state: Mutex::new(State::new(Scheduler::new(entry.pool.size.get(), is_adaptive, Instant::now()))),
             has_waiters: Default::default(),
         });
         tokio::spawn(upkeep::run(Arc::downgrade(&pool), pool.has_waiters.clone()));
+        let mut siblings = pool.site.siblings.lock();
+        siblings.retain(|sibling| sibling.strong_count() > 0);
+        siblings.push(Arc::downgrade(&pool));
+        drop(siblings);
         known.pools.insert(key, pool.clone());
         Some(pool)
     }
@@ -127,16 +167,18 @@ impl Known {
         if let Some(site) = sites.find(|site| site.dbname == dbname && site.server.config == config) {
             return site;
         }
-        let server = self.servers.iter().find(|server| server.config == config).cloned().unwrap_or_else(|| {
-            let server = Server::start(config);
-            self.servers.push(server.clone());
-            server
-        });
+        let (server, siblings) =
+            self.servers.iter().find(|(server, _)| server.config == config).cloned().unwrap_or_else(|| {
+                let server = (Server::start(config), Siblings::default());
+                self.servers.push(server.clone());
+                server
+            });
         let service = Service::start(server.clone());
         let site = Arc::new(Site {
             catalog: Arc::new(Catalog::new(service.clone())),
             hub: Hub::start(server.clone(), entry.notify.jitter),
             shapes: Shapes::default(),
+            siblings,
             dbname: dbname.into(),
             server,
             service,

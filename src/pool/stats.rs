@@ -1,18 +1,27 @@
 //! A pool's metrics, and its log lines that could come in floods.
 //!
-//! Labels hold only names from the settings, so clients cannot add series. All the databases that `*` serves add up.
+//! Labels hold only names from the settings, and a bounded number of shapes. All the databases that `*` serves add up.
 
+use std::collections::HashSet;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use metrics::{Counter, Gauge, Histogram, Label, counter, gauge, histogram};
 
+use parking_lot::Mutex;
+
 use super::PinReason;
 use crate::admission::{Bucket, Refusal};
 use crate::protocol::PgError;
+use crate::sql::Shape;
 
 /// Recording every wait would show in a profile, so shorter ones are only counted.
 const NOTABLE_WAIT: Duration = Duration::from_millis(25);
+
+/// A shape gets a series of its own once it uses this share of the pool's time, while there are series left.
+const NOTABLE_SHARE: f64 = 0.05;
+const MAX_SHAPE_SERIES: usize = 50;
 
 /// This pool's part of a gauge.
 struct Part(Gauge, AtomicUsize);
@@ -37,7 +46,13 @@ pub struct Stats {
     pub clients: Gauge,
     queued: Counter,
     waits: Histogram,
-    parts: [Part; 4],
+    pub(super) stalls: Counter,
+    batches: Counter,
+    batched_reads: Counter,
+    parts: [Part; 5],
+    /// The shapes that have a series of their own.
+    shapes: Mutex<HashSet<String>>,
+    busiest: Mutex<Option<Arc<Shape>>>,
     refusal_log: Bucket,
     pin_log: Bucket,
 }
@@ -47,14 +62,25 @@ impl Stats {
         let labels = [Label::new("database", database.to_string()), Label::new("user", user.to_string())];
         let part = |name| Part(gauge!(name, labels.iter()), AtomicUsize::new(0));
         Self {
-            transactions: counter!("pgsluice_admitted_total", labels.iter()),
+            transactions: counter!("pgsluice_transactions_total", labels.iter()),
             local_answers: counter!("pgsluice_local_answers_total", labels.iter()),
             abandoned: counter!("pgsluice_abandoned_total", labels.iter()),
             clients: gauge!("pgsluice_clients", labels.iter()),
             queued: counter!("pgsluice_queued_total", labels.iter()),
             waits: histogram!("pgsluice_queue_wait_seconds", labels.iter()),
-            parts: ["pgsluice_backends_idle", "pgsluice_backends_leased", "pgsluice_backends", "pgsluice_queue_length"]
-                .map(part),
+            parts: [
+                "pgsluice_backends_idle",
+                "pgsluice_backends_leased",
+                "pgsluice_backends",
+                "pgsluice_queue_length",
+                "pgsluice_concurrency_limit",
+            ]
+            .map(part),
+            stalls: counter!("pgsluice_batch_stalls_total", labels.iter()),
+            batches: counter!("pgsluice_batches_total", labels.iter()),
+            batched_reads: counter!("pgsluice_batched_reads_total", labels.iter()),
+            shapes: Mutex::default(),
+            busiest: Mutex::default(),
             refusal_log: Bucket::for_log(),
             pin_log: Bucket::for_log(),
             labels,
@@ -65,12 +91,50 @@ impl Stats {
         self.labels.iter().cloned().chain(more.into_iter().map(|(key, value)| Label::new(key, value))).collect()
     }
 
-    pub(super) fn publish(&self, idle: usize, leased: usize, open: usize, waiting: usize) {
-        self.parts.iter().zip([idle, leased, open, waiting]).for_each(|(part, value)| part.set(value));
+    /// Backends idle, leased and open; requests waiting; the adaptive limit.
+    pub(super) fn publish(&self, values: [usize; 5]) {
+        self.parts.iter().zip(values).for_each(|(part, value)| part.set(value));
     }
 
-    pub(super) fn admitted_after(&self, wait: Duration) {
-        self.transactions.increment(1);
+    /// Takes each shape's backend time in seconds, most first.
+    pub(super) fn spent(&self, spent: Vec<(Arc<Shape>, f64)>) {
+        let (total, mut shapes) = (spent.iter().map(|spent| spent.1).sum::<f64>(), self.shapes.lock());
+        let count = |shape: String, seconds: f64| {
+            let labels: Vec<_> = self.labels.iter().cloned().chain([Label::new("shape", shape)]).collect();
+            counter!("pgsluice_shape_backend_microseconds_total", labels).increment((seconds * 1e6) as u64);
+        };
+        let mut other = total;
+        for (shape, seconds) in spent.iter().take(MAX_SHAPE_SERIES) {
+            let label = shape.label();
+            if shapes.contains(&label)
+                || (*seconds >= NOTABLE_SHARE * total
+                    && shapes.len() < MAX_SHAPE_SERIES
+                    && shapes.insert(label.clone()))
+            {
+                count(label, *seconds);
+                other -= seconds;
+            }
+        }
+        if let Some((busiest, _)) = spent.into_iter().next() {
+            count("(other)".into(), other);
+            *self.busiest.lock() = Some(busiest);
+        }
+    }
+
+    pub(super) fn batched(&self, reads: usize) {
+        self.batches.increment(1);
+        self.batched_reads.increment(reads as u64);
+    }
+
+    pub(super) fn over_budget(&self) {
+        counter!("pgsluice_budget_waits_total", self.labels.iter()).increment(1);
+        if self.refusal_log.take(Instant::now()).is_ok() {
+            let [database, user] = self.labels.each_ref().map(Label::value);
+            tracing::info!(?database, ?user, "a pool is waiting for room under admission.server_budget");
+        }
+    }
+
+    pub(super) fn waited(&self, wait: Duration) {
         self.queued.increment(1);
         if wait >= NOTABLE_WAIT {
             self.waits.record(wait);
@@ -81,7 +145,8 @@ impl Stats {
         counter!("pgsluice_refused_total", self.with(refusal.labels())).increment(1);
         if self.refusal_log.take(Instant::now()).is_ok() {
             let [database, user] = self.labels.each_ref().map(Label::value);
-            tracing::warn!(?database, ?user, cause = %PgError::from(refusal).message(), "refused a request");
+            let busiest_shape = self.busiest.lock().as_ref().map(|shape| shape.label());
+            tracing::warn!(?database, ?user, busiest_shape, cause = %PgError::from(refusal).message(), "refused a request");
         }
     }
 

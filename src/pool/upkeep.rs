@@ -8,11 +8,13 @@ use std::time::{Duration, Instant};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::{Pool, Pooled, RULE, State};
-use crate::admission::Refusal;
+use super::{Pool, Pooled, State};
+use crate::admission::Ticket;
 use crate::backend::Backend;
+use crate::server::Place;
 
 const WATCH_TICK: Duration = Duration::from_millis(10);
+const IDLE_TICK: Duration = Duration::from_millis(100);
 const SWEEP_EVERY: Duration = Duration::from_millis(500);
 /// A lifetime is drawn from the last fifth of `max_lifetime`, so that backends opened together do not close together.
 const LIFETIME_JITTER: f64 = 0.2;
@@ -22,42 +24,50 @@ pub(super) async fn run(pool: Weak<Pool>, has_waiters: Arc<Notify>) {
     let mut swept = Instant::now();
     while let Some(pool) = pool.upgrade() {
         let now = Instant::now();
-        let is_watched = {
-            let mut state = pool.state.lock();
-            pool.expire_waiters(&mut state, now);
+        let (pause, spent) = {
+            let state = &mut *pool.state.lock();
+            let is_working = |ticket: Ticket| state.meters[ticket.0].as_ref().is_some_and(|meter| meter.is_working());
+            state.scheduler.tick(now, is_working, pool.allowance(now).err(), |grant, refusal| {
+                _ = grant.send(Err(pool.refuse(refusal)))
+            });
+            let mut spent = None;
             if now >= swept + SWEEP_EVERY {
                 swept = now;
-                state.is_watched = !state.waiters.is_empty();
-                pool.sweep(&mut state, now);
+                state.is_watched = state.scheduler.waiting() > 0;
+                spent = Some(state.scheduler.take_spent());
+                pool.sweep(state, now);
             }
-            pool.dispatch(&mut state, now);
-            pool.stats.publish(state.idle.len(), state.leased, state.open, state.waiters.len());
-            state.is_watched
+            pool.dispatch(state, now);
+            pool.stats.publish([
+                state.idle.len(),
+                state.leased,
+                state.open,
+                state.scheduler.waiting(),
+                state.scheduler.limit(),
+            ]);
+            // A tick looks at every waiter, so a long queue is looked at less often.
+            (state.is_watched.then(|| WATCH_TICK + Duration::from_micros(5) * state.scheduler.waiting() as u32), spent)
         };
+        spent.into_iter().for_each(|spent| pool.stats.spent(spent));
         drop(pool);
-        if is_watched { sleep(WATCH_TICK).await } else { _ = timeout(SWEEP_EVERY, has_waiters.notified()).await }
+        match pause {
+            Some(pause) => sleep(pause).await,
+            None => _ = timeout(IDLE_TICK, has_waiters.notified()).await,
+        }
     }
 }
 
 impl Pool {
-    fn expire_waiters(&self, state: &mut State, now: Instant) {
-        let open_breaker = self.allowance(now).err();
-        for waiter in std::mem::take(&mut state.waiters) {
-            match open_breaker.or((now >= waiter.deadline).then_some(Refusal::WaitedTooLong(RULE))) {
-                _ if waiter.grant.is_closed() => {}
-                Some(refusal) => _ = waiter.grant.send(Err(self.refuse(refusal))),
-                None => state.waiters.push_back(waiter),
-            }
-        }
-    }
-
     fn sweep(self: &Arc<Self>, state: &mut State, now: Instant) {
+        let mut is_overdrawn = self.site.server.budget.is_overdrawn();
         let mut spare = state.open.saturating_sub(self.config.pool.min);
         for mut pooled in std::mem::take(&mut state.idle) {
             let (is_at_rest, reason) = if !pooled.backend.is_alive() {
                 (false, "the server closed it")
             } else if now >= pooled.expires {
                 (true, "it reached pool.max_lifetime")
+            } else if std::mem::take(&mut is_overdrawn) {
+                (true, "the server's budget is overdrawn")
             } else if spare > 0 && now >= pooled.idle_since + self.config.pool.idle_timeout {
                 (true, "it reached pool.idle_timeout")
             } else {
@@ -74,7 +84,12 @@ impl Pool {
     fn shortfall(&self, state: &State, limit: usize) -> usize {
         let keeps_min = state.vacated_until.is_none_or(|until| Instant::now() >= until);
         let for_min = if keeps_min { self.config.pool.min.saturating_sub(state.open - state.connecting) } else { 0 };
-        state.waiters.len().min(self.room(state, limit)).saturating_sub(state.idle.len()).max(for_min)
+        state
+            .scheduler
+            .waiting()
+            .min(state.scheduler.room(limit.saturating_sub(state.leased)))
+            .saturating_sub(state.idle.len())
+            .max(for_min)
     }
 
     #[inline]
@@ -82,7 +97,7 @@ impl Pool {
         // While connects are failing, one at a time is enough to find out when they work.
         while state.open < self.config.pool.size.get()
             && state.connecting < self.shortfall(state, limit)
-            && (state.failures == 0 || state.connecting == 0)
+            && ((state.failures == 0 && !state.is_over_budget) || state.connecting == 0)
         {
             state.open += 1;
             state.connecting += 1;
@@ -92,17 +107,23 @@ impl Pool {
 
     async fn connect(self: Arc<Self>, failures: u32) {
         let server = &self.site.server;
-        server.pace_connect(failures).await;
+        let place = self.find_place().await;
+        if place.is_some() {
+            server.pace_connect(failures).await;
+        }
         let is_wanted = {
             let state = self.state.lock();
             let has_failed_since = state.failures > failures;
             !has_failed_since && self.allowance(Instant::now()).is_ok_and(|limit| self.shortfall(&state, limit) > 0)
         };
-        let connected = if is_wanted { Some(server.connect(&self.login, &[]).await) } else { None };
+        let connected = match place.filter(|_| is_wanted) {
+            Some(place) => Some(server.connect(&self.login, &[]).await.map(|backend| (backend, place))),
+            None => None,
+        };
         let mut state = self.state.lock();
         state.connecting -= 1;
         match connected {
-            Some(Ok(backend)) => return self.take_in(&mut state, backend),
+            Some(Ok((backend, place))) => return self.take_in(&mut state, backend, place),
             Some(Err(failure)) => {
                 if state.failures == 0 && !failure.is_outage() {
                     tracing::warn!(database = ?self.login.database, user = ?self.login.user, %failure, "cannot open a backend");
@@ -116,26 +137,29 @@ impl Pool {
             None => {}
         }
         state.open -= 1;
-        self.dispatch(&mut state, Instant::now());
+        if state.scheduler.waiting() > 0 {
+            self.dispatch(&mut state, Instant::now());
+        }
     }
 
     fn login_refused(&self, state: &mut State, refusal: &crate::protocol::PgError) {
         self.greetings.revoke();
         // Waiters are better served late by the backends that are open than not at all.
         if state.leased == 0 && state.idle.is_empty() {
-            state.waiters.drain(..).for_each(|waiter| _ = waiter.grant.send(Err(refusal.clone().into_fatal())));
+            state.scheduler.drain().into_iter().for_each(|grant| _ = grant.send(Err(refusal.clone().into_fatal())));
         }
     }
 
     /// The backend must be counted in `open` already.
-    pub(super) fn take_in(self: &Arc<Self>, state: &mut State, backend: Backend) {
+    pub(super) fn take_in(self: &Arc<Self>, state: &mut State, backend: Backend, place: Place) {
         state.failures = 0;
         self.site.service.check_as(&self.login);
         let now = Instant::now();
         let lifetime = self.config.pool.max_lifetime.mul_f64(1.0 - LIFETIME_JITTER * rand::random::<f64>());
         state.idle.push(Box::new(Pooled {
+            meter: self.site.server.meter(&backend),
             backend,
-            meter: self.site.server.meter(),
+            place,
             expires: now + lifetime,
             idle_since: now,
         }));
@@ -148,6 +172,7 @@ impl Pool {
         let pool = self.clone();
         tokio::spawn(async move {
             pooled.backend.close(is_at_rest).await;
+            drop(pooled.place);
             pool.free_slot();
         });
     }

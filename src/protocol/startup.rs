@@ -7,6 +7,8 @@ use super::{PgError, backend, code};
 
 /// PostgreSQL's own limit.
 pub const MAX_PACKET_LEN: usize = 10_000;
+/// The pids that the pooler gives its clients start here, above any that an operating system gives out.
+pub const FIRST_PID: i32 = 1 << 30;
 const MAJOR: u32 = 3;
 const NEWEST_MINOR: u32 = 2;
 const CANCEL_CODE: u32 = 80_877_102;

@@ -1,82 +1,184 @@
-//! Counts clients' statements that are slower than `breaker.slow_call`, those still running included.
+//! Times clients' statements, those still running included, for the breaker and the scheduler.
+//!
+//! With `slow_call` set, each statement is judged by it. With `auto`, each lease is judged by its shape's usual time.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-const IDLE: u64 = u64::MAX;
+use crate::admission::{Tally, Votes};
 
+const NEVER: u64 = u64::MAX;
+
+/// Times are in microseconds, from `origin` where they are instants.
 pub struct Calls {
-    slow_call: Option<Duration>,
+    slow_call: Option<u64>,
     origin: Instant,
-    /// For each backend, when its statement began, in microseconds from `origin`.
-    running: Mutex<Vec<Weak<AtomicU64>>>,
+    meters: Mutex<Vec<Weak<Meter>>>,
+    votes: Mutex<Votes>,
     evidence_from: AtomicU64,
     fast: AtomicU64,
     slow: AtomicU64,
+    /// Statements that were running at the last sample.
+    active: AtomicUsize,
+    is_suspect: AtomicBool,
 }
 
-/// Times the statements of one backend.
+/// Times the work of one backend. Only its lease writes to it.
 pub struct Meter {
     calls: Arc<Calls>,
-    began: Arc<AtomicU64>,
+    pid: i32,
+    /// When the running statement began.
+    began: AtomicU64,
+    /// Time spent on the lease's earlier statements, or `NEVER` if some of it was spent waiting for the client.
+    spent: AtomicU64,
+    /// When the lease started, and the time past which it is slow.
+    leased: AtomicU64,
+    slow_after: AtomicU64,
 }
 
 impl Calls {
     pub fn new(slow_call: Option<Duration>, origin: Instant) -> Self {
-        let [evidence_from, fast, slow] = Default::default();
-        Self { slow_call, origin, running: Mutex::default(), evidence_from, fast, slow }
+        let (meters, evidence_from, fast, slow, active, is_suspect) = Default::default();
+        let (votes, slow_call) =
+            (Mutex::new(Votes::new(slow_call.is_none(), origin)), slow_call.map(|limit| limit.as_micros() as u64));
+        Self { slow_call, origin, meters, votes, evidence_from, fast, slow, active, is_suspect }
     }
 
+    #[inline]
     fn micros(&self, at: Instant) -> u64 {
         at.saturating_duration_since(self.origin).as_micros() as u64
     }
 
-    pub fn meter(self: &Arc<Self>) -> Meter {
-        let began = Arc::new(AtomicU64::new(IDLE));
-        self.running.lock().push(Arc::downgrade(&began));
-        Meter { calls: self.clone(), began }
+    pub fn meter(self: &Arc<Self>, pid: i32) -> Arc<Meter> {
+        let [began, spent, leased, slow_after] = [NEVER, 0, 0, NEVER].map(AtomicU64::new);
+        let meter = Arc::new(Meter { calls: self.clone(), pid, began, spent, leased, slow_after });
+        self.meters.lock().push(Arc::downgrade(&meter));
+        meter
+    }
+
+    pub fn active(&self) -> usize {
+        self.active.load(Relaxed)
+    }
+
+    fn working(&self) -> Vec<Arc<Meter>> {
+        let mut meters = self.meters.lock();
+        meters.retain(|meter| meter.strong_count() > 0);
+        meters.iter().filter_map(Weak::upgrade).filter(|meter| meter.is_working()).collect()
     }
 
     /// Whether most statements since the last sample were slow. `None` if it is too early to tell.
     pub fn sample(&self, now: Instant, evidence_from: Instant) -> Option<bool> {
-        let mut running = self.running.lock();
-        running.retain(|began| began.strong_count() > 0);
-        let limit = self.slow_call?.as_micros() as u64;
-        let (now, from) = (self.micros(now), self.micros(evidence_from));
+        let (working, from) = (self.working(), self.micros(evidence_from));
         self.evidence_from.store(from, Relaxed);
-        let began = running.iter().filter_map(Weak::upgrade).map(|began| began.load(Relaxed));
-        let ages: Vec<_> = began.filter(|began| (from..=now).contains(began)).map(|began| now - began).collect();
-        let slow = self.slow.swap(0, Relaxed) + ages.iter().filter(|&&age| age > limit).count() as u64;
-        let fast = self.fast.swap(0, Relaxed);
-        (slow + fast > 0 || ages.is_empty()).then_some(slow > fast)
+        self.active.store(working.len(), Relaxed);
+        let mut tally = Tally {
+            finished_fast: self.fast.swap(0, Relaxed),
+            finished_slow: self.slow.swap(0, Relaxed),
+            ..Tally::default()
+        };
+        for meter in working {
+            let began = meter.began.load(Relaxed);
+            let age = self.micros(now).saturating_sub(began);
+            let is_slow = match self.slow_call {
+                Some(limit) => (began >= from).then_some(age > limit),
+                None => meter.judge_lease(age),
+            };
+            tally.running += u64::from(is_slow.is_some());
+            tally.overdue += u64::from(is_slow == Some(true));
+        }
+        self.is_suspect
+            .store(self.slow_call.is_none() && tally.overdue + tally.finished_slow > tally.finished_fast, Relaxed);
+        self.votes.lock().count(tally, now)
+    }
+
+    /// The backends to ask about, if the server looks slowed and lock waits could be the reason.
+    pub fn suspects(&self) -> Vec<i32> {
+        let working = if self.is_suspect.load(Relaxed) { self.working() } else { Vec::new() };
+        working.iter().map(|meter| meter.pid).collect()
+    }
+
+    pub fn saw_lock_waits(&self) {
+        self.votes.lock().saw_lock_waits(Instant::now());
+    }
+
+    #[inline]
+    fn vote(&self, is_slow: bool, statements: u64) {
+        (if is_slow { &self.slow } else { &self.fast }).fetch_add(statements, Relaxed);
     }
 }
 
 impl Meter {
+    #[inline]
+    pub fn open(&self, slow_after: Option<Duration>, now: Instant) {
+        self.spent.store(0, Relaxed);
+        self.leased.store(self.calls.micros(now), Relaxed);
+        self.slow_after.store(slow_after.map_or(NEVER, |limit| limit.as_micros() as u64), Relaxed);
+    }
+
+    #[inline]
+    pub fn is_working(&self) -> bool {
+        self.began.load(Relaxed) != NEVER
+    }
+
     /// Starts the clock, unless it is running.
     #[inline]
     pub fn start(&self) {
-        if self.calls.slow_call.is_some() && self.began.load(Relaxed) == IDLE {
+        if !self.is_working() {
             self.began.store(self.calls.micros(Instant::now()), Relaxed);
         }
     }
 
     #[inline]
     pub fn finish(&self) {
-        let (calls, Some(slow_call)) = (&self.calls, self.calls.slow_call) else { return };
-        let began = self.began.swap(IDLE, Relaxed);
-        if (calls.evidence_from.load(Relaxed)..IDLE).contains(&began) {
-            let is_slow = calls.micros(Instant::now()) - began > slow_call.as_micros() as u64;
-            (if is_slow { &calls.slow } else { &calls.fast }).fetch_add(1, Relaxed);
+        self.finish_many(1);
+    }
+
+    /// For a batch, whose statements each take their share of the time.
+    #[inline]
+    pub fn finish_many(&self, statements: u64) {
+        let (calls, began) = (&self.calls, self.began.load(Relaxed));
+        if began != NEVER {
+            self.began.store(NEVER, Relaxed);
+            let took = calls.micros(Instant::now()).saturating_sub(began);
+            self.spent.store(self.spent.load(Relaxed).saturating_add(took), Relaxed);
+            match calls.slow_call {
+                Some(limit) if began >= calls.evidence_from.load(Relaxed) => {
+                    calls.vote(took > limit * statements, statements)
+                }
+                _ => {}
+            }
         }
     }
 
     /// Stops the clock with no verdict: the statement is waiting for its client, not for the server.
     #[inline]
     pub fn excuse(&self) {
-        self.began.store(IDLE, Relaxed);
+        self.began.store(NEVER, Relaxed);
+        self.spent.store(NEVER, Relaxed);
+    }
+
+    /// Whether the lease is slow, given this much more time, if it has a vote.
+    #[inline]
+    fn judge_lease(&self, more: u64) -> Option<bool> {
+        let (spent, slow_after) = (self.spent.load(Relaxed), self.slow_after.load(Relaxed));
+        let is_evidence = self.leased.load(Relaxed) >= self.calls.evidence_from.load(Relaxed);
+        (spent != NEVER && slow_after != NEVER && is_evidence).then(|| spent + more > slow_after)
+    }
+
+    /// Ends the timing of a lease. Returns the time that the server spent on it, if that is known.
+    #[inline]
+    pub fn close(&self, was_cut_short: bool) -> Option<Duration> {
+        match self.judge_lease(0) {
+            Some(is_slow) if self.calls.slow_call.is_none() && (is_slow || !was_cut_short) => {
+                self.calls.vote(is_slow, 1)
+            }
+            _ => {}
+        }
+        let spent = self.spent.load(Relaxed);
+        self.excuse();
+        (spent != NEVER).then(|| Duration::from_micros(spent))
     }
 }

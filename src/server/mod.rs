@@ -1,5 +1,6 @@
 //! One PostgreSQL host: its health and breaker, the pace of connects to it, and the service connections.
 
+mod budget;
 mod calls;
 mod monitor;
 mod service;
@@ -8,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+pub use budget::Place;
 pub use calls::Meter;
 use metrics::{Counter, counter};
 use parking_lot::Mutex;
@@ -17,6 +19,7 @@ use crate::admission::{Backoff, Breaker, BreakerState, Gate, RetryBudget, Troubl
 use crate::backend::{Backend, Failure, Login};
 use crate::config::{BackoffConfig, BreakerConfig, ConnectsConfig, Database};
 use crate::net::Address;
+use crate::protocol::startup::FIRST_PID;
 
 /// A server that takes longer than this over a health check or a login is not well.
 const SLOW_CHECK: Duration = Duration::from_secs(1);
@@ -29,6 +32,7 @@ pub struct ServerConfig {
     connects: ConnectsConfig,
     backoff: BackoffConfig,
     retry_budget: f64,
+    budget: Option<usize>,
 }
 
 impl From<&Database> for ServerConfig {
@@ -39,12 +43,18 @@ impl From<&Database> for ServerConfig {
             connects: database.admission.connects.clone(),
             backoff: database.admission.backoff.clone(),
             retry_budget: database.admission.retry_budget,
+            budget: database.admission.server_budget.0.map(usize::from),
         }
     }
 }
 
 pub struct Server {
     pub config: ServerConfig,
+    pub budget: Arc<budget::Budget>,
+    /// Each open service connection holds a reference.
+    services: Arc<()>,
+    /// It is another pgsluice, to judge by the pids that it gives out.
+    is_pooler: AtomicBool,
     connects: Option<Gate>,
     retries: Mutex<RetryBudget>,
     breaker: Mutex<Breaker>,
@@ -70,6 +80,9 @@ impl Server {
             breaker: Mutex::new(Breaker::new(config.breaker.enabled.then_some(config.breaker.trip_after), now)),
             is_closed: AtomicBool::new(true),
             is_busy: AtomicBool::new(false),
+            is_pooler: AtomicBool::new(false),
+            services: Arc::default(),
+            budget: budget::Budget::new(config.budget, &name),
             calls: Arc::new(calls::Calls::new(config.breaker.slow_call.0, now)),
             checked_through: Mutex::default(),
             connected: counter!("pgsluice_connects_total", &labels),
@@ -113,8 +126,18 @@ impl Server {
         }
     }
 
-    pub fn meter(&self) -> Meter {
-        self.calls.meter()
+    pub fn meter(&self, backend: &Backend) -> Arc<Meter> {
+        self.calls.meter(backend.canceller.key.pid)
+    }
+
+    /// About how many of our statements it is running.
+    #[inline]
+    pub fn active(&self) -> usize {
+        self.calls.active()
+    }
+
+    pub fn is_pooler(&self) -> bool {
+        self.is_pooler.load(Relaxed)
     }
 
     fn backoff(&self, attempt: u32) -> Duration {
@@ -141,7 +164,10 @@ impl Server {
     pub async fn connect(&self, login: &Login, parameters: &[(&str, &[u8])]) -> Result<Backend, Failure> {
         let connected = self.observe(Backend::connect(&self.config.address, login, parameters)).await;
         match &connected {
-            Ok(_) => self.connected.increment(1),
+            Ok(backend) => {
+                self.connected.increment(1);
+                self.is_pooler.store(backend.canceller.key.pid >= FIRST_PID, Relaxed);
+            }
             Err(failure) => {
                 self.connect_failures.increment(1);
                 tracing::debug!(server = %self.config.address, user = ?login.user, %failure, "connect failed");

@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::timeout;
 
-use super::Server;
+use super::{Place, Server};
 use crate::backend::{Backend, Failure, Login, Outcome};
 
 const ERRAND_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_WHEN_TIGHT: usize = 2;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Who an errand must be run as.
@@ -28,6 +29,8 @@ struct Connection {
     backend: Backend,
     login: Arc<Login>,
     used: Instant,
+    place: Place,
+    _counted: Arc<()>,
 }
 
 pub struct Service {
@@ -81,13 +84,15 @@ impl Service {
         }
         if connection.is_none() {
             self.server.pace_connect(0).await;
+            let (place, _counted) = (self.server.budget.take(), self.server.services.clone());
             let connected = self.server.connect(login, &[]).await;
             if connected.as_ref().is_err_and(|failure| failure.refusal().is_some()) {
                 self.login.lock().take_if(|known| Arc::ptr_eq(known, login));
             } else {
                 self.check_as(login);
             }
-            connection = Some(Connection { backend: connected?, login: login.clone(), used: Instant::now() });
+            connection =
+                Some(Connection { backend: connected?, login: login.clone(), used: Instant::now(), place, _counted });
         }
         Ok(Errand { server: &self.server, slot, connection, is_at_rest: true })
     }
@@ -98,7 +103,17 @@ impl Service {
         if let (Ok(slot), Some(login)) = (self.slot.try_lock(), login)
             && let Ok(mut errand) = self.open(slot, &login, Identity::Anyone).await
         {
-            _ = errand.run("SELECT 1").await;
+            let suspects = self.server.calls.suspects();
+            let pids: Vec<_> = suspects.iter().map(i32::to_string).collect();
+            let question = format!(
+                "SELECT FROM pg_catalog.unnest('{{{}}}'::pg_catalog.int4[]) pid \
+                 WHERE pg_catalog.array_length(pg_catalog.pg_blocking_pids(pid), 1) IS NOT NULL",
+                pids.join(",")
+            );
+            let outcome = errand.run(if pids.is_empty() { "SELECT 1" } else { &question }).await;
+            if !pids.is_empty() && outcome.is_ok_and(|blocked| blocked.rows.len() * 4 >= pids.len()) {
+                self.server.calls.saw_lock_waits();
+            }
         }
     }
 
@@ -138,13 +153,19 @@ impl Errand<'_> {
         Ok(outcome)
     }
 
-    pub fn into_backend(mut self) -> Option<Backend> {
-        self.connection.take().map(|connection| connection.backend)
+    pub fn into_backend(mut self) -> Option<(Backend, Place)> {
+        self.connection.take().map(|connection| (connection.backend, connection.place))
     }
 }
 
 impl Drop for Errand<'_> {
     fn drop(&mut self) {
+        // With many databases, their idle service connections must not use up the budget.
+        let is_in_the_way =
+            self.server.budget.is_tight() && Arc::strong_count(&self.server.services) > MAX_WHEN_TIGHT + 1;
+        if let Some(connection) = self.connection.take_if(|_| is_in_the_way && self.is_at_rest) {
+            tokio::spawn(async move { (connection.backend.close(true).await, connection.place) });
+        }
         *self.slot =
             self.connection.take().filter(|_| self.is_at_rest).map(|open| Connection { used: Instant::now(), ..open });
     }

@@ -7,6 +7,7 @@ mod statements;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Instant;
 
 pub use mailbox::{Mailbox, Signals};
 pub use sequences::Sequences;
@@ -29,6 +30,8 @@ pub struct Session {
     pub skipping: bool,
     pub statements: Statements,
     pub sequences: Sequences,
+    /// When its last transaction that may have written ended.
+    pub last_write: Option<Instant>,
     pub channels: BTreeSet<Vec<u8>>,
 }
 
@@ -71,6 +74,7 @@ impl Session {
             skipping: false,
             statements: Statements::default(),
             sequences: Sequences::default(),
+            last_write: None,
             channels: BTreeSet::new(),
         }
     }

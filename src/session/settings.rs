@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use crate::sql::{Effects, quote};
 
@@ -28,6 +29,9 @@ struct Inner {
     hash: u64,
     entries: Box<[Entry]>,
     parse_context: Option<Arc<[u8]>>,
+    statement_timeout: Option<Duration>,
+    /// The same without a plain `application_name`, if there is one.
+    anonymous: Option<Settings>,
 }
 
 static HASHER: LazyLock<foldhash::fast::RandomState> = LazyLock::new(Default::default);
@@ -59,7 +63,24 @@ impl Settings {
             }
         }
         let parse_context = (!context.is_empty()).then(|| context.into());
-        Self(Arc::new(Inner { hash: HASHER.hash_one(&entries), entries: entries.into_iter().collect(), parse_context }))
+        let value = |name: &str| entries.get(name).and_then(Option::as_deref);
+        let statement_timeout = value("statement_timeout").and_then(|timeout| {
+            let timeout = String::from_utf8_lossy(timeout);
+            timeout.trim().parse().map(Duration::from_millis).or_else(|_| humantime::parse_duration(&timeout)).ok()
+        });
+        let anonymous = value(APPLICATION_NAME).filter(|name| is_plain_application_name(name)).map(|_| {
+            let mut entries = entries.clone();
+            entries.remove(APPLICATION_NAME);
+            Self::new(entries)
+        });
+        Self(Arc::new(Inner {
+            hash: HASHER.hash_one(&entries),
+            entries: entries.into_iter().collect(),
+            parse_context,
+            statement_timeout: statement_timeout
+                .filter(|timeout| !timeout.is_zero() && timeout.as_secs() < u32::MAX.into()),
+            anonymous,
+        }))
     }
 
     fn edited(&self, edit: impl FnOnce(&mut Entries)) -> Self {
@@ -108,10 +129,16 @@ impl Settings {
 
     /// These settings without `application_name`, if the server would take that name as it is.
     pub fn anonymous(&self) -> Self {
-        match self.get(APPLICATION_NAME) {
-            Some(name) if is_plain_application_name(name) => self.with([(APPLICATION_NAME, None)]),
-            _ => self.clone(),
-        }
+        self.0.anonymous.as_ref().unwrap_or(self).clone()
+    }
+
+    /// The settings that can matter to a pure read with these effects.
+    pub fn as_seen_by(&self, effects: Effects) -> Self {
+        if effects.contains(Effects::READS_SETTINGS) { self.clone() } else { self.anonymous() }
+    }
+
+    pub fn statement_timeout(&self) -> Option<Duration> {
+        self.0.statement_timeout
     }
 
     /// A value of `None` returns the setting to the server's default.

@@ -69,6 +69,11 @@ impl Text {
         dialect != self.dialect && self.dialect.disagrees(dialect, &self.text)
     }
 
+    pub fn last_description(&self, settings: &Settings) -> Option<Description> {
+        let verified = self.verified.lock();
+        verified.as_ref().filter(|last| last.1.parse_context() == settings.parse_context()).map(|last| last.0.clone())
+    }
+
     fn size(&self) -> usize {
         STATEMENT_OVERHEAD + self.text.len() + self.types.len()
     }
@@ -96,6 +101,14 @@ impl Default for Texts {
 }
 
 impl Texts {
+    pub fn with_suffix(&self, text: &Text, suffix: &[u8], shapes: &Shapes) -> Arc<Text> {
+        self.intern(
+            &Parse { name: b"", text: &[&text.text, suffix].concat(), types: &text.types },
+            text.dialect,
+            shapes,
+        )
+    }
+
     pub fn intern(&self, parse: &Parse, dialect: Dialect, shapes: &Shapes) -> Arc<Text> {
         let hash = self.hasher.hash_one((parse.text, parse.types));
         let is_same =

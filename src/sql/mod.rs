@@ -3,7 +3,9 @@
 //! This is a lexer and some patterns, not a parser. Where the patterns do not reach, a statement is opaque.
 
 mod command;
+mod hints;
 mod lexer;
+mod pace;
 pub mod quote;
 mod rewrite;
 mod scan;
@@ -11,6 +13,7 @@ mod shape;
 mod verdict;
 
 pub use command::{Action, Command, Kind, Lone, Operand};
+pub use hints::Pattern;
 pub use lexer::Dialect;
 pub use rewrite::{Edits, Shifts};
 pub use scan::{SequenceRead, scan_routine};

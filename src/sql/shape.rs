@@ -10,7 +10,9 @@ use parking_lot::Mutex;
 use quick_cache::sync::Cache;
 
 use super::command::{Kind, Lone};
+use super::hints::Hints;
 use super::lexer::{Class, Dialect, Lexer, Token};
+use super::pace::Pace;
 use super::scan::{Details, Scan};
 use super::verdict::{Effects, Name, Verdict};
 
@@ -27,6 +29,7 @@ pub struct Shape {
     has_details: bool,
     /// What the catalog said of the names, and as of when.
     pub looked_up: Mutex<Option<(Arc<Verdict>, Instant)>>,
+    pub pace: Pace,
     /// A lookup is under way.
     pub refreshing: AtomicBool,
     /// It has run without advancing a sequence that it might have.
@@ -38,11 +41,34 @@ pub struct Shape {
 pub struct Sql {
     pub shape: Arc<Shape>,
     pub details: Option<Arc<Details>>,
+    pub hints: Option<Arc<Hints>>,
     /// The shape's visible effects, and this text's own.
     pub effects: Effects,
 }
 
+impl Shape {
+    /// Stands for work that is not one statement.
+    pub fn labelled(label: &str) -> Arc<Self> {
+        Shapes::default().analyse(format!("\"{label}\"").as_bytes(), Dialect::default()).shape
+    }
+
+    /// For metrics and logs. It has no literals.
+    pub fn label(&self) -> String {
+        const MAX_LEN: usize = 160;
+        let text = String::from_utf8_lossy(&self.text[..self.text.len().min(MAX_LEN)]);
+        text.replace(['"', '\\'], "").replace(char::is_control, " ")
+    }
+}
+
 impl Sql {
+    /// Whether it is a pure read, given what the catalog says of its names.
+    #[inline]
+    pub fn is_pure_read(&self, looked_up: Effects) -> bool {
+        self.shape.kind == Kind::Read
+            && self.details.is_none()
+            && Effects::READS_SETTINGS.contains(self.effects | looked_up)
+    }
+
     pub fn lone(&self) -> &[Lone] {
         self.details.as_ref().map_or(&[], |details| &details.lone)
     }
@@ -76,9 +102,10 @@ impl Shapes {
             key.clear();
             key.shrink_to(64 << 10);
             let mut effects = normalise(text, dialect, key);
+            let hints = Hints::read(text, dialect).map(Arc::new);
             let known = self.0.get(&key[..]);
             if let Some(shape) = known.as_ref().filter(|shape| !shape.has_details) {
-                return Sql { effects: effects | shape.effects, shape: shape.clone(), details: None };
+                return Sql { effects: effects | shape.effects, shape: shape.clone(), details: None, hints };
             }
             let (kind, scan) = Scan::query(text, dialect);
             let shape = known.unwrap_or_else(|| {
@@ -90,13 +117,14 @@ impl Shapes {
                     has_details: scan.has_details,
                     looked_up: Mutex::default(),
                     refreshing: AtomicBool::default(),
+                    pace: Pace::default(),
                     skips_sequences: AtomicBool::default(),
                 });
                 self.0.insert(shape.text.clone(), shape.clone());
                 shape
             });
             effects |= scan.effects | scan.details.verdict.effects;
-            Sql { shape, details: scan.has_details.then(|| Arc::new(scan.details)), effects }
+            Sql { shape, details: scan.has_details.then(|| Arc::new(scan.details)), effects, hints }
         })
     }
 }

@@ -28,7 +28,10 @@ impl Relay<'_> {
         let is_mid_reply = self.flow.downstream > 0 && !self.flow.downstream_is_hidden;
         self.client.hang_up(if is_mid_reply { &Exit::Vanished } else { &exit }).await;
         self.client.stop_listening(None);
-        self.client.pool.stats.abandoned.increment((!self.is_at_rest()).into());
+        if !self.is_at_rest() && matches!(exit, Exit::Vanished) {
+            self.client.pool.stats.abandoned.increment(1);
+            self.lease.give_up();
+        }
         let is_usable = !self.is_broken && self.wind_down().await.is_ok();
         if self.footprint.has(Effects::DDL) {
             self.client.pool.site.catalog.invalidate();

@@ -119,6 +119,8 @@ impl Relay<'_> {
             }
             _ => {}
         }
+        self.flow.answered =
+            self.flow.answered.wrapping_add(matches!(tag, backend::COMMAND_COMPLETE | backend::READY).into());
         let is_query = matches!(self.ledger.front(), Some((Ask::Query, _)));
         match self.ledger.complete(tag) {
             Some(note) if tag == backend::READY => self.take_ready(note, is_query, body),
@@ -215,6 +217,15 @@ impl Relay<'_> {
         let mut error = PgError::from_body(body);
         if error.is_fatal() && is_whole {
             return Err(Exit::Fatal(error));
+        }
+        if let Some(timed_out) = self
+            .client
+            .watchdog
+            .as_ref()
+            .and_then(|watchdog| watchdog.timed_out.clone())
+            .filter(|_| error.is(code::CANCELLED))
+        {
+            error = timed_out;
         }
         self.footprint.has_failed = true;
         self.flow.is_copying_in = false;

@@ -7,7 +7,7 @@ use crate::catalog::Catalog;
 use crate::config::Mode;
 use crate::pool::Pool;
 use crate::protocol::frontend::Bind;
-use crate::sql::{Effects, Name, Shape, Sql, Usage, Verdict};
+use crate::sql::{Effects, Kind, Name, Shape, Sql, Usage, Verdict};
 
 /// Past this, unknown statements are not looked up one by one, and the lease is opaque.
 const MAX_UNRESOLVED_NAMES: usize = 10_000;
@@ -26,6 +26,9 @@ pub struct Footprint {
     /// The channels of UNLISTENs that were sent, each followed by a marker that shows whether it commits.
     pub unlistens: Vec<Option<Vec<u8>>>,
     pub has_failed: bool,
+    pub may_write: bool,
+    /// A statement had the hint `cache=drop`.
+    pub drops_cache: bool,
     pub statements: usize,
     /// The text of the first statement, if it is nothing but SETs.
     pub sets: Option<(Box<[u8]>, Sql)>,
@@ -73,6 +76,12 @@ impl Footprint {
                 self.note_sequence_shape(&sql.shape);
             }
         }
+        self.drops_cache |= sql.hints.as_ref().is_some_and(|hints| hints.drops_cache);
+        self.may_write |= match sql.shape.kind {
+            Kind::Read => effects.contains(Effects::IMPURE) || !self.unresolved.is_empty(),
+            Kind::Other | Kind::LeavesFailure => sql.lone().is_empty(),
+            _ => false,
+        };
         if effects.contains(Effects::SEQUENCES) {
             self.note_sequence_shape(&sql.shape);
         }
@@ -88,6 +97,7 @@ impl Footprint {
     }
 
     pub fn add_opaque(&mut self) {
+        self.may_write = true;
         self.statements += 1;
         self.parse_epoch += 1;
         self.verdict.merge(&Verdict::opaque());

@@ -331,13 +331,8 @@ impl Relay<'_> {
     /// Whether the backend's last client left a `statement_timeout` so short that it could cancel our preamble.
     fn has_impatient_stranger(&self) -> bool {
         let Some(applied) = &self.lease.backend.applied else { return true };
-        let is_short = |timeout: &[u8]| {
-            let timeout = String::from_utf8_lossy(timeout);
-            let millis = timeout.trim_end_matches("ms").parse().map(Duration::from_millis);
-            timeout.ends_with("us")
-                || millis.is_ok_and(|timeout| !timeout.is_zero() && timeout < Duration::from_millis(200))
-        };
-        *applied != self.client.session.settings && applied.get("statement_timeout").is_some_and(is_short)
+        let is_short = |timeout| timeout < Duration::from_millis(200);
+        *applied != self.client.session.settings && applied.statement_timeout().is_some_and(is_short)
     }
 
     /// What cannot ride in the same write as the client's request.

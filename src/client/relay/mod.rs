@@ -19,12 +19,14 @@ mod settle;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use commands::Consulted;
 use footprint::Footprint;
 use note::Note;
 use tokio::task::JoinHandle;
 
+use super::limits::Activity;
 use super::pids::SignalCall;
 use super::request::Opening;
 use super::{Client, Exit, HIGH_WATER};
@@ -69,6 +71,8 @@ struct Flow {
     is_copying_in: bool,
     /// Counts Syncs and queries: an error skips the rest of one group.
     group: u32,
+    /// Counts the statements that have been answered.
+    answered: u32,
     /// The client has sent extended messages in this group.
     client_is_unsynced: bool,
     /// The client has sent a query with no Sync between it and its extended messages.
@@ -154,12 +158,14 @@ impl<'a> Relay<'a> {
             match poll_fn(|cx| self.poll(cx)).await? {
                 Pause::Consult(sql, signal) => Box::pin(self.consult(sql, signal)).await,
                 Pause::AtRest => {
+                    self.note_writes();
                     if self.has_unsettled_business() {
                         Box::pin(self.settle()).await?;
                     }
                     if !self.keeps_backend() {
                         return Ok(());
                     }
+                    self.lease.keep();
                     self.rest();
                 }
             }
@@ -171,6 +177,7 @@ impl<'a> Relay<'a> {
         if signals.contains(Signals::CANCEL) {
             self.client.mailbox.lower(Signals::CANCEL);
             if !self.ledger.is_empty() {
+                self.lease.give_up();
                 self.cancel();
             }
         }
@@ -192,7 +199,7 @@ impl<'a> Relay<'a> {
                 }
             }
             has_moved |= self.client.poll_socket(cx)?;
-            if !has_moved {
+            if !has_moved && !self.poll_limits(cx)? {
                 return Poll::Pending;
             }
         }
@@ -215,6 +222,24 @@ impl<'a> Relay<'a> {
         let Poll::Ready(read) = wire.poll_fill(cx) else { return Ok(made_room) };
         let delivered = read.map_err(|error| Failure::from(error).into()).and_then(|()| self.deliver());
         delivered.map(|()| true).inspect_err(|_| self.is_broken = true)
+    }
+
+    /// Returns whether the running statement has just been cancelled for its time.
+    #[inline]
+    fn poll_limits(&mut self, cx: &mut Context) -> Result<bool, Exit> {
+        let activity = match self.ledger.is_empty() {
+            true if self.is_at_rest() => Activity::Idle,
+            true => Activity::IdleInTransaction,
+            false => Activity::Running(self.flow.answered),
+        };
+        match self.client.poll_limits(cx, activity) {
+            Some(error) if error.is_fatal() => Err(Exit::Fatal(error)),
+            Some(_) => {
+                self.cancel();
+                Ok(true)
+            }
+            None => Ok(false),
+        }
     }
 
     fn cancel(&mut self) {
@@ -248,6 +273,17 @@ impl<'a> Relay<'a> {
             && !self.ledger.is_unsynced()
             && self.status == Status::Idle
             && self.lease.backend.wire.input.is_empty()
+    }
+
+    /// Keeps the cache from giving the client anything older than what it has just done.
+    #[inline]
+    fn note_writes(&mut self) {
+        if self.footprint.may_write {
+            self.client.session.last_write = Some(Instant::now());
+        }
+        if self.footprint.drops_cache {
+            self.client.seat.frontend.cache.drop_entries(&self.client.pool);
+        }
     }
 
     fn release(mut self) {

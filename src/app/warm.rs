@@ -1,0 +1,44 @@
+//! Fills the cache with the statements that the settings list, one after another.
+
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+
+use crate::cache::Wanted;
+use crate::client::Frontend;
+use crate::config::WarmStatement;
+use crate::pool::Read;
+use crate::session::Settings;
+use crate::sql::Dialect;
+
+/// A statement that cannot be filled is logged and passed over: a cold cache is no reason to stay unready.
+pub async fn warm_up(frontend: &Frontend) {
+    for (statement, number) in frontend.pools.config.cache.warm.iter().zip(1_usize..) {
+        if let Err(cause) = fill(frontend, statement).await {
+            tracing::warn!(number, %cause, "a statement of cache.warm was not filled");
+        }
+    }
+}
+
+async fn fill(frontend: &Frontend, warm: &WarmStatement) -> anyhow::Result<()> {
+    let secret = frontend.authenticator.secret(&frontend.pools.config, &warm.database, &warm.user);
+    let pool =
+        secret.and_then(|secret| frontend.pools.get(&warm.database, &warm.user, secret)).context("no such pool")?;
+    let settings: Settings = warm.settings.iter().cloned().collect();
+    let dialect = Dialect::of(&pool.greet(&settings).await?.reported);
+    let sql = pool.site.shapes.analyse(warm.statement.as_bytes(), dialect);
+    let policy = frontend.cache.policy(&sql).context("it has no ttl, from a hint or a rule")?;
+    let effects = pool.site.catalog.resolve(sql.shape.names.to_vec(), &pool.login).await.effects;
+    ensure!(sql.is_pure_read(effects), "it is not a pure read");
+    let read = Read { shape: Arc::clone(&sql.shape), bytes: warm.statement.as_bytes().into(), extended: None };
+    let wanted = Wanted {
+        settings: settings.as_seen_by(effects | sql.effects),
+        pool,
+        sql,
+        read,
+        policy: Some(policy),
+        not_before: None,
+    };
+    ensure!(frontend.cache.fill(&wanted).await, "it failed");
+    Ok(())
+}

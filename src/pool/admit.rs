@@ -1,0 +1,121 @@
+//! A request's way to a backend: its class, the token buckets, and the pool's queue.
+
+use std::hash::BuildHasher;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::classes::{self, Class};
+use super::{Lease, Pool};
+use crate::admission::{Demand, OnOverload};
+use crate::protocol::PgError;
+use crate::session::Settings;
+use crate::sql::{Shape, Sql};
+
+static UNREAD: LazyLock<Arc<Shape>> = LazyLock::new(|| Shape::labelled("(not read)"));
+/// The class number and weight of work that the pooler does ahead of any client.
+const BACKGROUND: (usize, f64) = (usize::MAX, 0.25);
+
+/// A request on its way through admission.
+pub struct Claim<'a> {
+    pool: &'a Arc<Pool>,
+    class: Option<&'a Class>,
+    demand: Demand,
+    permits: Vec<OwnedSemaphorePermit>,
+}
+
+impl Pool {
+    /// `sql` is the request's first statement.
+    #[inline]
+    pub fn claim(self: &Arc<Self>, sql: Option<&Sql>, settings: &Settings, arrival: Instant) -> Claim<'_> {
+        let (application, mut permits) = (settings.application_name(), Vec::new());
+        let class = classes::classify(&self.classes, application, sql, &mut permits);
+        let max_wait = class.and_then(Class::max_wait).unwrap_or(self.config.admission.queue.max_wait);
+        let on_overload = class.map_or(OnOverload::Auto, |class| class.config.on_overload);
+        // A client that would not let its statement run for longer has no use for one that starts later.
+        let patience =
+            settings.statement_timeout().filter(|_| on_overload == OnOverload::Auto && self.config.admission.adaptive);
+        let demand = Demand {
+            shape: sql.map_or(&*UNREAD, |sql| &sql.shape).clone(),
+            class: class.map_or(0, |class| class.number),
+            weight: class.map_or(1.0, |class| class.config.weight),
+            on_overload,
+            application: foldhash::fast::FixedState::default().hash_one(application),
+            arrival,
+            deadline: arrival + max_wait,
+            patience: patience.map(|timeout| timeout.max(Duration::from_millis(100))),
+        };
+        Claim { pool: self, class, demand, permits }
+    }
+
+    /// For work on behalf of several clients, each of whom has passed the buckets.
+    pub(super) fn claim_for(self: &Arc<Self>, shape: &Arc<Shape>, arrival: Instant) -> Claim<'_> {
+        let (shape, deadline) = (shape.clone(), self.deadline(arrival));
+        let demand = Demand {
+            shape,
+            class: 0,
+            weight: 1.0,
+            on_overload: OnOverload::Auto,
+            application: 0,
+            arrival,
+            deadline,
+            patience: None,
+        };
+        Claim { pool: self, class: None, demand, permits: Vec::new() }
+    }
+}
+
+impl Claim<'_> {
+    pub fn in_background(mut self) -> Self {
+        (self.demand.class, self.demand.weight) = BACKGROUND;
+        self
+    }
+
+    /// Requests that share a backend or a result must be of one class.
+    pub fn class_number(&self) -> usize {
+        self.demand.class
+    }
+
+    fn explain(&self, error: PgError) -> PgError {
+        match self.class {
+            Some(class) => class.explain(error),
+            None => error,
+        }
+    }
+
+    /// Takes a token from each bucket that applies, and a permit of the class.
+    #[inline]
+    pub async fn pass_gates(&mut self) -> Result<(), PgError> {
+        self.pool.stats.transactions.increment(1);
+        if self.class.is_none() && self.pool.gates.is_empty() {
+            return Ok(());
+        }
+        Box::pin(self.wait_at_gates()).await.map_err(|error| self.explain(error))
+    }
+
+    async fn wait_at_gates(&mut self) -> Result<(), PgError> {
+        let (pool, deadline) = (self.pool, self.demand.deadline);
+        if self.demand.on_overload != OnOverload::Wait {
+            pool.limit(self.demand.arrival)?;
+        }
+        if let Some(class) = self.class {
+            self.permits.extend(class.enter(deadline).await.map_err(|refusal| pool.refuse(refusal))?);
+        }
+        for gate in &pool.gates {
+            let passed = match self.demand.on_overload {
+                OnOverload::Refuse => gate.pass_or_refuse(),
+                _ => gate.pass(deadline).await,
+            };
+            passed.map_err(|refusal| pool.refuse(refusal))?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub async fn lease(&mut self, settings: &Settings) -> Result<Lease, PgError> {
+        let mut lease = self.pool.lease(self.demand.clone(), settings).await.map_err(|error| self.explain(error))?;
+        lease.permits = std::mem::take(&mut self.permits);
+        Ok(lease)
+    }
+}

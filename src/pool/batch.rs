@@ -1,0 +1,269 @@
+//! Sends the quick pure reads of many clients down a few backends.
+//!
+//! The cost of a short read is system calls and wake-ups, here and on the server, and a batch shares them. There is no
+//! timer: a batch is whatever gathered while the last one ran. A lane is a task that has leased a backend, and it
+//! exists only while reads are waiting. The number of lanes follows what raises throughput.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::{Arc, LazyLock};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use tokio::time::sleep_until;
+
+use super::reads::Runner;
+use super::{Answer, Pool, Read};
+use crate::admission::{Climber, Margins};
+use crate::session::Settings;
+use crate::sql::Shape;
+
+static BATCHED: LazyLock<Arc<Shape>> = LazyLock::new(|| Shape::labelled("(batched reads)"));
+const MAX_REPLY: usize = 64 << 10;
+const MAX_DEPTH: usize = 128;
+/// A batch holds about this much work, and a lane gives its backend back this often.
+const SLICE: Duration = Duration::from_millis(4);
+/// After this long, reads that are stuck behind another are sent elsewhere.
+const STALL: Duration = Duration::from_millis(25);
+/// A stall that lasts this long is the read's doing, not the machine's.
+const LONG_STALL: Duration = Duration::from_millis(100);
+const WINDOW: Duration = Duration::from_millis(100);
+/// If no batch is answered sooner than this, waiting for a lane costs more than sharing one saves.
+const DISTANT: Duration = Duration::from_micros(400);
+
+type Pending = (Read, oneshot::Sender<Answer>);
+
+pub(super) struct Batches(Mutex<Inner>);
+
+struct Inner {
+    /// By the clients' settings.
+    groups: HashMap<Settings, Group>,
+    last_settings: Option<Settings>,
+    width: Climber,
+    is_distant: bool,
+    /// The average time of one read in a batch.
+    per_read: Duration,
+    window: Window,
+}
+
+#[derive(Default)]
+struct Group {
+    pending: VecDeque<Pending>,
+    lanes: usize,
+    /// Lanes that have yet to take their first batch.
+    starting: usize,
+}
+
+struct Window {
+    opened: Instant,
+    reads: usize,
+    quickest: Duration,
+    /// A read found every lane busy.
+    was_full: bool,
+}
+
+impl Window {
+    fn new(opened: Instant) -> Self {
+        Self { opened, reads: 0, quickest: Duration::MAX, was_full: false }
+    }
+}
+
+impl Default for Batches {
+    fn default() -> Self {
+        Self(Mutex::new(Inner {
+            groups: HashMap::default(),
+            last_settings: None,
+            width: Climber::new(2, Margins { up: 1.15, down: 1.0 }),
+            is_distant: false,
+            per_read: SLICE / 16,
+            window: Window::new(Instant::now()),
+        }))
+    }
+}
+
+impl Pool {
+    /// Whether a read under these settings would have company. Alone, it is cheaper on a backend of its own.
+    #[inline]
+    pub fn has_batch_for(&self, settings: &Settings) -> bool {
+        let mut batches = self.batches.0.lock();
+        if batches.groups.contains_key(settings) {
+            return true;
+        }
+        let is_like_last = batches.last_settings.as_ref() == Some(settings);
+        if !is_like_last {
+            batches.last_settings = Some(settings.clone());
+        }
+        drop(batches);
+        is_like_last && self.state.lock().leased > 0
+    }
+
+    /// The receiver fails if the read was not answered, and is to be run alone.
+    #[inline]
+    pub fn batch(self: &Arc<Self>, read: Read, settings: &Settings) -> oneshot::Receiver<Answer> {
+        let (recipient, answer) = oneshot::channel();
+        let mut batches = self.batches.0.lock();
+        let group = match batches.groups.get_mut(settings) {
+            Some(group) => group,
+            None => batches.groups.entry(settings.clone()).or_default(),
+        };
+        group.pending.push_back((read, recipient));
+        if group.starting == 0 {
+            self.add_lane(&mut batches, settings);
+        }
+        answer
+    }
+
+    /// Lanes leave a quarter of the pool for other work.
+    fn most_lanes(&self) -> usize {
+        (self.config.pool.size.get() * 3 / 4).max(1)
+    }
+
+    #[inline]
+    fn add_lane(self: &Arc<Self>, batches: &mut Inner, settings: &Settings) {
+        let width = if batches.is_distant { usize::MAX } else { batches.width.value() }.min(self.most_lanes());
+        let Some(group) = batches.groups.get_mut(settings).filter(|group| !group.pending.is_empty()) else { return };
+        if group.lanes < width {
+            (group.lanes, group.starting) = (group.lanes + 1, group.starting + 1);
+            tokio::spawn(Lane { pool: self.clone(), settings: settings.clone(), is_starting: true }.run());
+        } else {
+            batches.window.was_full = true;
+        }
+    }
+}
+
+/// Counted in its group for as long as it exists.
+struct Lane {
+    pool: Arc<Pool>,
+    settings: Settings,
+    is_starting: bool,
+}
+
+impl Lane {
+    async fn run(mut self) {
+        let (pool, mut batch) = (self.pool.clone(), Vec::new());
+        let mut stall = pin!(sleep_until((Instant::now() + STALL).into()));
+        loop {
+            let leased = pool.claim_for(&BATCHED, Instant::now()).lease(&self.settings).await;
+            let Some(mut runner) = (match leased {
+                Ok(lease) => Runner::start(lease, &self.settings, MAX_REPLY).await,
+                Err(_) => None,
+            }) else {
+                return self.disband();
+            };
+            let (leased_at, mut finished) = (Instant::now(), None);
+            loop {
+                let sent = Instant::now();
+                let is_slice_over = sent >= leased_at + SLICE;
+                let goes_on = self.take_batch(finished, (!is_slice_over).then_some(&mut batch), sent);
+                if !goes_on || is_slice_over {
+                    runner.lease.meter.excuse();
+                    runner.lease.release();
+                    if goes_on { break } else { return }
+                }
+                let reads = batch.len();
+                runner.send(&mut batch);
+                // The timer is moved only when it fires, which is far less often than once a batch.
+                let replies = poll_fn(|cx| match runner.poll_replies(cx) {
+                    Poll::Pending => {
+                        while stall.as_mut().poll(cx).is_ready() {
+                            if sent.elapsed() >= STALL {
+                                return Poll::Ready(Ok(false));
+                            }
+                            stall.as_mut().reset((sent + STALL).into());
+                        }
+                        Poll::Pending
+                    }
+                    done => done.map_ok(|()| true),
+                });
+                match replies.await {
+                    Ok(true) => runner.lease.meter.finish_many(reads as u64),
+                    Ok(false) => return self.stalled(runner, sent).await,
+                    Err(_) => return,
+                }
+                pool.stats.batched(reads);
+                finished = Some((reads, sent));
+            }
+        }
+    }
+
+    /// Accounts for the batch that has finished, and fills the next. Returns whether the lane is still needed.
+    fn take_batch(
+        &mut self,
+        finished: Option<(usize, Instant)>,
+        batch: Option<&mut Vec<Pending>>,
+        now: Instant,
+    ) -> bool {
+        let batches = &mut *self.pool.batches.0.lock();
+        if let Some((reads, sent)) = finished {
+            batches.record(reads, now - sent, now, self.pool.most_lanes());
+        }
+        let depth = (SLICE.div_duration_f64(batches.per_read) as usize).clamp(1, MAX_DEPTH);
+        let width = if batches.is_distant { usize::MAX } else { batches.width.value() };
+        let Some(group) = batches.groups.get_mut(&self.settings) else { return false };
+        group.starting -= usize::from(std::mem::take(&mut self.is_starting));
+        let Some(batch) = batch.filter(|_| group.lanes <= width) else {
+            return group.lanes <= width && !group.pending.is_empty();
+        };
+        while batch.len() < depth
+            && let Some(pending) = group.pending.pop_front()
+        {
+            batch.extend((!pending.1.is_closed()).then_some(pending));
+        }
+        if !group.pending.is_empty() && group.starting == 0 {
+            self.pool.add_lane(batches, &self.settings);
+        }
+        !batch.is_empty()
+    }
+
+    async fn stalled(self, mut runner: Runner, sent: Instant) {
+        let culprit = runner.release_followers();
+        culprit.iter().for_each(|shape| shape.pace.stalled());
+        self.pool.stats.stalls.increment(1);
+        // Reads that were waiting for this lane have waited long enough too.
+        self.disband();
+        runner.see_out().await;
+        culprit.filter(|_| sent.elapsed() >= LONG_STALL).into_iter().for_each(|shape| shape.pace.misbehaved());
+    }
+
+    /// Sends the waiting reads through admission one by one, where each is served or refused on its own terms.
+    fn disband(self) {
+        let pending =
+            self.pool.batches.0.lock().groups.get_mut(&self.settings).map(|group| std::mem::take(&mut group.pending));
+        drop(pending);
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        let batches = &mut *self.pool.batches.0.lock();
+        let Some(group) = batches.groups.get_mut(&self.settings) else { return };
+        group.lanes -= 1;
+        group.starting -= usize::from(self.is_starting);
+        if group.lanes == 0 && group.pending.is_empty() {
+            batches.groups.remove(&self.settings);
+        } else if group.starting == 0 && tokio::runtime::Handle::try_current().is_ok() {
+            self.pool.add_lane(batches, &self.settings);
+        }
+    }
+}
+
+impl Inner {
+    fn record(&mut self, reads: usize, took: Duration, now: Instant, most_lanes: usize) {
+        self.per_read = (self.per_read * 7 + took / reads as u32) / 8;
+        self.window.reads += reads;
+        self.window.quickest = self.window.quickest.min(took / reads as u32 + took / 8);
+        let elapsed = now.saturating_duration_since(self.window.opened);
+        if elapsed >= WINDOW {
+            let window = std::mem::replace(&mut self.window, Window::new(now));
+            self.is_distant = window.quickest >= DISTANT;
+            if elapsed < 2 * WINDOW && !self.is_distant {
+                let most = if window.was_full { most_lanes } else { self.width.value() };
+                self.width.observe(window.reads as f64 / elapsed.as_secs_f64(), 1..=most);
+            }
+        }
+    }
+}

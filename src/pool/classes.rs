@@ -1,0 +1,129 @@
+//! The operator's classes: which one a request belongs to, and the class's own bucket and cap.
+//!
+//! A class's rate and concurrency are for the whole process. Its weight counts within each pool.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use metrics::{Counter, counter};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout_at;
+
+use crate::admission::{Bucket, Gate, OnOverload, Refusal};
+use crate::config::ClassConfig;
+use crate::protocol::{PgError, code};
+use crate::sql::Sql;
+
+/// The deadline of a class that waits, unless it gives its own.
+const LONG_WAIT: Duration = Duration::from_secs(3600);
+const RATE: &str = "the class's rate";
+const CONCURRENCY: &str = "the class's max_concurrency";
+
+pub struct Class {
+    /// From 1; unclassified requests are 0.
+    pub number: usize,
+    pub config: ClassConfig,
+    gate: Option<Gate>,
+    permits: Option<Arc<Semaphore>>,
+    matched: Counter,
+    log: Bucket,
+}
+
+impl Class {
+    pub fn new(number: usize, config: &ClassConfig, max_waiting: usize) -> Self {
+        Self {
+            number,
+            gate: config.bucket.bucket().map(|rate| Gate::new(RATE, &config.name, rate, max_waiting)),
+            permits: config
+                .max_concurrency
+                .map(|most| Arc::new(Semaphore::new(most.get().min(Semaphore::MAX_PERMITS)))),
+            matched: counter!("pgsluice_class_requests_total", "class" => config.name.clone()),
+            log: Bucket::for_log(),
+            config: config.clone(),
+        }
+    }
+
+    /// Whether requests in a pool can be of this class. A hint cannot cross to another user's or database's class.
+    pub fn is_open_to(&self, database: &str, user: &str) -> bool {
+        self.config.matcher.iter().all(|matcher| {
+            matcher.database.as_ref().is_none_or(|name| name == database)
+                && matcher.user.as_ref().is_none_or(|name| name == user)
+        })
+    }
+
+    fn matches(&self, application: &[u8], sql: Option<&Sql>) -> bool {
+        let is_application = |name: &String| match name.strip_suffix('*') {
+            Some(prefix) => application.starts_with(prefix.as_bytes()),
+            None => application == name.as_bytes(),
+        };
+        self.config.matcher.as_ref().is_some_and(|matcher| {
+            matcher.application_name.as_ref().is_none_or(is_application)
+                && matcher.statement.as_ref().is_none_or(|pattern| sql.is_some_and(|sql| pattern.matches(&sql.shape)))
+        })
+    }
+
+    pub fn max_wait(&self) -> Option<Duration> {
+        self.config.max_wait.or((self.config.on_overload == OnOverload::Wait).then_some(LONG_WAIT))
+    }
+
+    /// Waits for the class's own token and permit.
+    pub async fn enter(&self, deadline: Instant) -> Result<Option<OwnedSemaphorePermit>, Refusal> {
+        let is_impatient = self.config.on_overload == OnOverload::Refuse;
+        match &self.gate {
+            Some(gate) if is_impatient && !gate.try_pass() => return Err(Refusal::NoRoom(RATE)),
+            Some(gate) if !is_impatient => gate.pass(deadline).await?,
+            _ => {}
+        }
+        let Some(permits) = self.permits.clone() else { return Ok(None) };
+        if is_impatient {
+            return permits.try_acquire_owned().map(Some).map_err(|_| Refusal::NoRoom(CONCURRENCY));
+        }
+        timeout_at(deadline.into(), permits.acquire_owned())
+            .await
+            .map(Result::ok)
+            .map_err(|_| Refusal::WaitedTooLong(CONCURRENCY))
+    }
+
+    /// For a class that only reports: counts what it would have held back.
+    fn observe(&self) -> Option<OwnedSemaphorePermit> {
+        let permit = self.permits.clone().map(Semaphore::try_acquire_owned);
+        let over_rate = self.gate.as_ref().is_some_and(|gate| !gate.try_pass()).then_some(RATE);
+        if let Some(rule) = over_rate.or(matches!(permit, Some(Err(_))).then_some(CONCURRENCY)) {
+            counter!("pgsluice_class_would_hold_total", "class" => self.config.name.clone(), "rule" => rule)
+                .increment(1);
+            if self.log.take(Instant::now()).is_ok() {
+                tracing::info!(class = self.config.name, rule, "a class that only reports would have held a request");
+            }
+        }
+        permit?.ok()
+    }
+
+    /// Names the class in a refusal, and gives it the class's SQLSTATE.
+    pub fn explain(&self, error: PgError) -> PgError {
+        if !error.is(code::REFUSED) {
+            return error;
+        }
+        counter!("pgsluice_class_refused_total", "class" => self.config.name.clone()).increment(1);
+        let message = format!("{} (class {})", error.message(), self.config.name);
+        error.with(b'M', message).with(b'C', self.config.sqlstate.as_deref().unwrap_or(code::REFUSED))
+    }
+}
+
+/// The class that a hint names, or else the first that matches. Classes that only report leave their permits in `held`.
+pub fn classify<'a>(
+    classes: &'a [Arc<Class>],
+    application: &[u8],
+    sql: Option<&Sql>,
+    held: &mut Vec<OwnedSemaphorePermit>,
+) -> Option<&'a Class> {
+    let hinted = sql.and_then(|sql| sql.hints.as_ref()?.class.as_deref());
+    let named = classes.iter().filter(|class| hinted.is_some_and(|name| class.config.name.eq_ignore_ascii_case(name)));
+    for class in named.chain(classes.iter().filter(|class| class.matches(application, sql))) {
+        class.matched.increment(1);
+        if !class.config.report_only {
+            return Some(class);
+        }
+        held.extend(class.observe());
+    }
+    None
+}

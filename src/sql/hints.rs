@@ -1,0 +1,113 @@
+//! What a statement's author asks of the pooler, and how an operator's rule picks out statements.
+
+use std::time::Duration;
+
+use memchr::memmem;
+
+use super::lexer::{Dialect, Lexer};
+use super::shape::{Shape, Shapes};
+
+const MARK: &str = "pgsluice:";
+
+/// From `/* pgsluice: ttl=5s stale=30s class=batch */` at the start or the end of a statement. The last one wins.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Hints {
+    pub ttl: Option<Duration>,
+    pub stale: Option<Duration>,
+    pub class: Option<Box<str>>,
+    /// `cache=drop`.
+    pub drops_cache: bool,
+    /// Something in it was not understood.
+    pub is_flawed: bool,
+}
+
+impl Hints {
+    #[inline]
+    pub fn read(text: &[u8], dialect: Dialect) -> Option<Self> {
+        memchr::memchr2(b'*', b'-', text)?;
+        memmem::find(text, MARK.as_bytes())?;
+        let mut tokens = Lexer::new(text, dialect);
+        let first = tokens.next()?;
+        let last = tokens.filter(|token| !token.is(";")).last().unwrap_or(first);
+        let outside = [&text[..first.start], &text[last.end()..]].map(String::from_utf8_lossy);
+        let mut hints = None;
+        for (before, after) in
+            outside.iter().flat_map(|comments| comments.split(MARK).zip(comments.split(MARK).skip(1)))
+        {
+            let end = if before.trim_end().ends_with("--") { "\n" } else { "*/" };
+            if before.trim_end().ends_with("/*") || end == "\n" {
+                let words = after.split(end).next().unwrap_or_default().split([' ', ',', '\t', '\r', '\n']);
+                words.filter(|word| !word.is_empty()).for_each(|word| Self::add(hints.get_or_insert_default(), word));
+            }
+        }
+        hints
+    }
+
+    fn add(&mut self, word: &str) {
+        let word = word.to_ascii_lowercase();
+        let duration = |text| humantime::parse_duration(text).ok();
+        match word.split_once('=').unwrap_or_default() {
+            ("ttl", value) if duration(value).is_some() => self.ttl = duration(value),
+            ("stale", value) if duration(value).is_some() => self.stale = duration(value),
+            ("class", name) => self.class = Some(name.into()),
+            ("cache", "drop") => self.drops_cache = true,
+            _ => self.is_flawed = true,
+        }
+    }
+}
+
+/// A run of whole words in a statement's shape, so letter case, spacing, comments and literals do not matter.
+#[derive(Clone, Debug)]
+pub struct Pattern(Box<[u8]>);
+
+impl Pattern {
+    pub fn new(text: &str) -> Option<Self> {
+        let words = Shapes::default().analyse(text.as_bytes(), Dialect::default()).shape.text.clone();
+        (!words.is_empty()).then_some(Self(words))
+    }
+
+    /// A name in the pattern also matches the same name in quotes, as ORMs write it.
+    pub fn matches(&self, shape: &Shape) -> bool {
+        let words = |text| <[u8]>::split(text, |&byte| byte == b' ');
+        let is_same = |(wanted, found): (&[u8], Option<&[u8]>)| {
+            found.is_some_and(|found| {
+                found == wanted || found.strip_prefix(b"\"").and_then(|name| name.strip_suffix(b"\"")) == Some(wanted)
+            })
+        };
+        let starts = [0].into_iter().chain(memchr::memchr_iter(b' ', &shape.text).map(|space| space + 1));
+        starts
+            .into_iter()
+            .any(|start| words(&self.0).zip(words(&shape.text[start..]).map(Some).chain([None])).all(is_same))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ttl(text: &str) -> Option<u64> {
+        Hints::read(text.as_bytes(), Dialect::default())?.ttl.map(|ttl| ttl.as_secs())
+    }
+
+    #[test]
+    fn a_hint_is_a_comment_at_either_end() {
+        assert_eq!(ttl("/* app */ /* pgsluice: TTL=5s stale=1m */ select 1"), Some(5));
+        assert_eq!(ttl("/* pgsluice: ttl=5s */ select 1; -- pgsluice: ttl=2s"), Some(2));
+        for text in [
+            "select '/* pgsluice: ttl=5s */'",
+            "select 1 as \"/* pgsluice: ttl=5s */\"",
+            "select /* pgsluice: ttl=5s */ 1",
+        ] {
+            assert_eq!(ttl(text), None);
+        }
+    }
+
+    #[test]
+    fn a_pattern_matches_whole_words_and_never_a_literal() {
+        let pattern = Pattern::new("FROM  products").unwrap();
+        let matches =
+            |text: &str| pattern.matches(&Shapes::default().analyse(text.as_bytes(), Dialect::default()).shape);
+        assert!(matches("select * from Products p") && matches("select 1 FROM \"products\""));
+        assert!(!matches("select * from products_secret") && !matches("select 'from products' from"));
+    }
+}
