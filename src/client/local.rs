@@ -14,7 +14,7 @@ use crate::notify::Hub;
 use crate::pool::SetOutcome;
 use crate::protocol::backend::{self, Column};
 use crate::protocol::frontend::NO_TYPES;
-use crate::protocol::{Extended, PgError, Reported, Request, code, frame};
+use crate::protocol::{Description, Extended, PgError, Reported, Request, code, frame};
 use crate::session::{Origin, Prepared, Settings, Transaction, is_plain_application_name};
 use crate::sql::{Kind, Lone, Operand, Sql};
 
@@ -288,8 +288,12 @@ impl Client {
 
     fn reply_extended(&mut self, request: &Extended, opening: &Opening, mut steps: Vec<Step>, binary: bool) {
         let (step, mut reported) = (steps.remove(0), self.session.reported().clone());
-        if request.parse.is_some() {
-            self.register(request, opening);
+        if request.parse.is_some()
+            && let Some(statement) = self.register(request, opening)
+            && !request.name.is_empty()
+            && step.column().is_none()
+        {
+            _ = statement.description.set(Description::of_command());
         }
         let out = self.wire.output.tail();
         if request.describe_statement {

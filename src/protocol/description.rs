@@ -15,6 +15,11 @@ impl Description {
         Self(messages.into())
     }
 
+    /// No parameters, and no rows.
+    pub fn of_command() -> Self {
+        Self::new(b"t\0\0\0\x06\0\0n\0\0\0\x04")
+    }
+
     pub fn messages(&self) -> &[u8] {
         &self.0
     }

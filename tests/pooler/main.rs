@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod connections;
+mod crowd;
 mod departures;
 mod differential;
 mod listen;

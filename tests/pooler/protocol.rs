@@ -3,15 +3,16 @@
 use std::io::Write;
 
 use crate::support::message::*;
-use crate::support::{Client, Pooler, setup};
+use crate::support::{Client, Pooler, eventually, setup};
 
 const IMPATIENT: &str = "pool: {size: 1}\nadmission: {queue: {max_wait: 200ms}}";
 
 /// A client that keeps a backend busy until it is dropped.
 fn holder(pooler: &Pooler) -> Client {
+    // The first connects to the server may outlast a short wait.
+    eventually("a login succeeds", || pooler.endpoint().try_connect().is_ok());
     let mut holder = pooler.connect();
-    // The first connect may outlast a short wait.
-    crate::support::eventually("a backend is free", || holder.query("ROLLBACK; BEGIN; SELECT 1").status() == 'T');
+    eventually("a backend is free", || holder.query("ROLLBACK; BEGIN; SELECT 1").status() == 'T');
     holder
 }
 

@@ -96,3 +96,13 @@ fn settings_too_large_to_carry_stay_on_their_backend() {
     drop(client);
     assert_eq!(pooler.connect().value("SELECT current_setting('app.large', true)"), "NULL");
 }
+
+#[test]
+fn a_value_that_equals_the_default_survives_opaque_code() {
+    let (_database, pooler) = setup("pool: {size: 1}");
+    let mut client = pooler.endpoint().with("TimeZone", "CET").connect();
+    client.run("SET TIME ZONE 'UTC'; DO 'BEGIN END'");
+    pooler.connect().run("RESET TimeZone");
+    client.run("DO 'BEGIN END'");
+    assert_eq!(client.value("SHOW TimeZone"), "UTC");
+}

@@ -237,12 +237,13 @@ impl Relay<'_> {
             add("SET LOCAL statement_timeout = 0");
         }
         if inquiry.scans_settings {
-            let custom: Vec<_> = inquiry.settings.iter().map(|name| quote::literal(name.as_bytes())).collect();
+            let names = inquiry.settings.iter().map(|name| &**name).chain(self.client.session.startup.settings.names());
+            let names: Vec<_> = names.map(|name| quote::literal(name.as_bytes())).collect();
             add(&format!(
                 "SELECT 'scanned', pg_catalog.lower(name), source, {} FROM pg_catalog.pg_show_all_settings() \
                  WHERE source {EQUALS} 'session' OR pg_catalog.lower(name) {EQUALS} ANY (ARRAY[{}])",
                 quote::encoded("pg_catalog.current_setting(name, true)"),
-                custom.join(", ")
+                names.join(", ")
             ));
         }
         if let Some(name) = inquiry.custom.as_ref().map(|name| quote::literal(name.as_bytes())) {
@@ -308,7 +309,13 @@ impl Relay<'_> {
         let is_carried = |name: &str| {
             !["transaction_isolation", "transaction_read_only", "transaction_deferrable", "seed"].contains(&name)
         };
-        let set = scanned.iter().filter(|row| row[1] == "session" && is_carried(&row[0]) && !is_named_only(&row[0]));
+        // A replay leaves out a value that the backend has already, perhaps by default.
+        let session = &self.client.session;
+        let is_set = |[name, source, value]: &[String; 3]| {
+            let is_unchanged = || session.settings.get(name) == quote::decode(value).as_deref();
+            source == "session" || (session.startup.settings.contains(name) && is_unchanged())
+        };
+        let set = scanned.iter().filter(|row| is_set(row) && is_carried(&row[0]) && !is_named_only(&row[0]));
         named.chain(set.map(|[name, _, value]| (&**name, quote::decode(value)))).collect()
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use rand::prelude::*;
 
-use super::statements::{COMMON, MIGRATIONS, OPTIONS, PROBE, TOPICS, Topic};
+use super::statements::{COMMON, HIDDEN_RESET, MIGRATIONS, OPTIONS, PROBE, TOPICS, Topic};
 use crate::support::message::{self, Message};
 
 pub const CLIENTS: usize = 4;
@@ -15,6 +15,10 @@ const PORTALS: &[&str] = &["", "", "p"];
 #[derive(Clone)]
 pub struct Script {
     pub pool_size: usize,
+    pub mode: &'static str,
+    pub is_superuser: bool,
+    /// The pooler gets requests a byte at a time, and so never sees one whole.
+    pub trickles: bool,
     /// For each client.
     pub options: Vec<&'static str>,
     pub steps: Vec<Step>,
@@ -103,7 +107,8 @@ impl fmt::Display for Part {
 
 impl fmt::Display for Script {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        writeln!(f, "a pool of {}", self.pool_size)?;
+        let Self { pool_size, mode, is_superuser, trickles, .. } = self;
+        writeln!(f, "a pool of {pool_size} in {mode} mode, superuser: {is_superuser}, trickles: {trickles}")?;
         for client in (0..CLIENTS).filter(|client| self.steps.iter().any(|step| step.client == *client)) {
             writeln!(f, "  client {client} has the options {:?}", self.options[client])?;
         }
@@ -118,16 +123,20 @@ impl fmt::Display for Script {
 impl Script {
     pub fn generate(seed: u64) -> Self {
         let mut random = StdRng::seed_from_u64(seed);
-        let pool_size = random.random_range(2..=3);
+        let (mode, pool_size) = match random.random_range(0..10) {
+            0 => ("session", CLIENTS + 1),
+            _ => ("transaction", random.random_range(2..=3)),
+        };
+        let (is_superuser, trickles) = (random.random_bool(0.3), random.random_bool(0.1));
         // With a few topics at a time, statements meet the ones that they interact with.
         let topics = TOPICS.iter().enumerate().filter(|(at, _)| random.random_bool(if *at == 0 { 0.8 } else { 0.3 }));
         let topics = topics.map(|(_, topic)| topic).collect();
         let options = (0..CLIENTS).map(|_| *OPTIONS.choose(&mut random).unwrap()).collect();
-        let mut author = Author { random, topics, client: 0, pool_size };
+        let mut author = Author { random, topics, client: 0, pool_size, mode };
         let mut steps: Vec<_> = (0..STEPS).flat_map(|_| author.steps()).collect();
         let probe = |client| Step { client, kind: Kind::Send, parts: vec![Part::Sync, Part::Query(PROBE.into())] };
         steps.extend((0..CLIENTS).map(probe));
-        Self { pool_size, options, steps }
+        Self { pool_size, mode, is_superuser, trickles, options, steps }
     }
 }
 
@@ -151,6 +160,7 @@ struct Author {
     topics: Vec<&'static Topic>,
     client: usize,
     pool_size: usize,
+    mode: &'static str,
 }
 
 impl Author {
@@ -166,7 +176,8 @@ impl Author {
         let resume = |portal| Step { client, kind: Kind::Resume, parts: vec![Part::Execute(portal, 2), Part::Sync] };
         let (kind, parts) = match self.random.random_range(0..100) {
             0..2 => {
-                let template = self.pick(MIGRATIONS);
+                let resets = self.mode != "session" && self.random.random_bool(0.25);
+                let template = if resets { HIDDEN_RESET } else { self.pick(MIGRATIONS) };
                 (Kind::Migrate, vec![Part::Query(self.fill(template))])
             }
             2..4 => (Kind::Leave, self.group()),
@@ -214,7 +225,8 @@ impl Author {
         let (name, portal, sql) = (self.pick(NAMES), self.pick(PORTALS), self.statement());
         let execute = Part::Execute(portal, self.pick(&[0, 0, 0, 1, 2]));
         let bind = |portal, statement| Part::Bind { portal, statement, has_parameter: statement == "n" };
-        if sql.contains('é') {
+        // These would get 0A000 if they were kept while the session changes.
+        if sql.contains('é') || sql.starts_with("EXECUTE") {
             return vec![Part::Close('S', "once"), Part::Parse("once", sql), bind(portal, "once"), execute];
         }
         let name = match name {
@@ -229,7 +241,7 @@ impl Author {
             7..12 => vec![bound, execute],
             12 => vec![parse],
             13 => vec![parse, Part::Describe('S', name)],
-            14 => vec![Part::Describe('S', name)],
+            14 => vec![Part::Describe('S', self.pick(&["c", "n"]))],
             15 => vec![self.pick(&[&bound, &Part::Describe('P', "p")]).clone()],
             16 => vec![parse, bound, Part::Flush, execute],
             17 => vec![Part::Close('S', name)],

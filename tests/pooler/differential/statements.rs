@@ -32,6 +32,7 @@ pub const OPTIONS: &[&str] = &[
     "",
     "",
     "-c work_mem=9MB",
+    "-c default_transaction_isolation=repeatable\\ read -c client_min_messages=warning",
     "-c app.tenant=2 -c TimeZone=Asia/Tokyo",
     "-c search_path=other,public -c DateStyle=German",
     "-c application_name=startup -c statement_timeout=1h",
@@ -43,14 +44,15 @@ pub const PROBE: &str = "SELECT current_user, coalesce(current_setting('app.tena
     current_setting('transaction_isolation'), current_setting('transaction_read_only'), \
     current_setting('application_name'), '2020-01-02 03:04+00'::timestamptz, '1/2/2020'::text::date";
 
-/// They run while no transaction is open. A migration would wait for its locks, and a RESET inside a function gives
-/// the client's startup value only once its transaction has ended.
+/// They run while no transaction is open, since they would wait for its locks.
 pub const MIGRATIONS: &[&str] = &[
     "ALTER TABLE public.shifting {ADD b text,DROP b}",
     "ALTER TABLE public.shifting ALTER a TYPE {int,bigint}",
     "ALTER TABLE public.{shifting RENAME TO gone,gone RENAME TO shifting}",
-    "SELECT dynamic('RESET {ALL,work_mem}')",
 ];
+
+/// It runs as a migration does, since it gives the client's startup value only once its transaction has ended.
+pub const HIDDEN_RESET: &str = "SELECT dynamic('RESET {ALL,work_mem}')";
 
 pub const COMMON: &[&str] = &[
     PROBE,
@@ -99,6 +101,7 @@ pub const TOPICS: &[Topic] = &[
         "SET {,,LOCAL }TIME ZONE '{UTC,Europe/Paris}'",
         "SET DateStyle = {ISO,SQL,DMY,MDY}",
         "SET {,,LOCAL }ROLE {ROLE_a,ROLE_b,NONE}",
+        "SET {,,LOCAL }SESSION AUTHORIZATION {ROLE_a,DEFAULT}",
         "RESET {ALL,ROLE,search_path,TimeZone,DateStyle,SESSION AUTHORIZATION}",
         "SET standard_conforming_strings = {on,off}",
         "SELECT 'a\\tb', 'é'",

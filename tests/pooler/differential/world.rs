@@ -32,15 +32,19 @@ impl Stage {
 
     pub fn play(&self, script: &Script, patience: Duration) -> Result<(), Difference> {
         self.database.await_processes(0, "true");
+        let attribute = if script.is_superuser { "SUPERUSER" } else { "NOSUPERUSER" };
+        self.database.superuser().run(&format!("ALTER ROLE {} {attribute}", self.database.name));
         for name in [&self.database.name, &self.twin] {
             let mut superuser = self.database.server.superuser(name);
             superuser.run("DROP SCHEMA IF EXISTS public, other CASCADE");
             superuser.run(&format!("SET ROLE {}; {SCHEMA}", self.database.name));
         }
-        let pooler = self.database.pooler_knowing(VERIFIER, &format!("pool: {{size: {}}}", script.pool_size));
+        let settings = format!("pool: {{size: {}, mode: {}}}", script.pool_size, script.mode);
+        let pooler = self.database.pooler_knowing(VERIFIER, &settings);
+        let pooled = Endpoint { trickles: script.trickles, ..pooler.endpoint() };
         let direct = self.database.endpoint().with("database", &self.twin);
         let pair =
-            |options| [direct.clone(), pooler.endpoint()].map(|to| Actor::new(to.with("options", options), patience));
+            |options| [direct.clone(), pooled.clone()].map(|to| Actor::new(to.with("options", options), patience));
         let pairs = script.options.iter().copied().map(pair).collect();
         let roles = format!("{}_", self.database.name);
         let needs_syncs = self.database.server.major_version() >= 18;
