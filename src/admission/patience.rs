@@ -11,6 +11,8 @@ const INSTANT: Duration = Duration::from_millis(20);
 /// With this many give-ups among the evidence the newest are served first; with more, the rest are refused early.
 const TO_REORDER: usize = 5;
 const TO_REFUSE: usize = 12;
+/// A request that is dropped sooner than this was not dropped for being slow, and none is refused this young.
+const SHORTEST: Duration = Duration::from_millis(50);
 const FORGET_AFTER: Duration = Duration::from_secs(5);
 /// This often, a request that would be refused is left to wait, to see whether its client still gives up.
 const SCOUT_EVERY: Duration = Duration::from_millis(100);
@@ -38,7 +40,7 @@ fn is_due(last: &mut Option<Instant>, period: Duration, now: Instant) -> bool {
 
 impl Patience {
     pub fn gave_up(&mut self, age: Duration, now: Instant) {
-        if is_due(&mut self.last_gave_up, INSTANT, now) {
+        if age >= SHORTEST && is_due(&mut self.last_gave_up, INSTANT, now) {
             self.add(Some(age));
         }
     }
@@ -79,7 +81,7 @@ impl Patience {
 
     /// Whether a request of this age can no longer be answered in time.
     pub fn is_hopeless(&self, age: Duration) -> bool {
-        self.give_ups >= TO_REFUSE && age > self.shortest / 2 && age <= self.longest
+        self.give_ups >= TO_REFUSE && age > SHORTEST.max(self.shortest / 2) && age <= self.longest
     }
 
     pub fn wants_scout(&mut self, now: Instant) -> bool {

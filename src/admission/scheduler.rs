@@ -229,7 +229,10 @@ impl<W: Waiter> Scheduler<W> {
         match (ending, load.usual()) {
             _ if !self.is_adaptive => {}
             (Ending::GivenUp, usual) => {
-                group.patience.gave_up(age, now);
+                // One that hardly waited was given up for its own slowness, which says nothing of the queue.
+                if 4.0 * held < 3.0 * age.as_secs_f64() {
+                    group.patience.gave_up(age, now);
+                }
                 if usual.is_some_and(|usual| held > 2.0 * usual) && 2.0 * held > age.as_secs_f64() {
                     self.concurrency.record_abandoned();
                 }
