@@ -107,7 +107,8 @@ impl Client {
                 .session
                 .statements
                 .get(request.name)
-                .filter(|known| !known.name.is_empty() && known.origin == Origin::Shared)?
+                .filter(|known| !known.name.is_empty() && known.origin == Origin::Shared)
+                .filter(|known| !known.text.reads_differently(self.session.dialect()))?
                 .clone(),
         };
         let extended = ExtendedRead {

@@ -31,7 +31,8 @@ fn was_cancelled(replies: &Replies) -> bool {
 
 #[test]
 fn each_client_in_a_restless_crowd_sees_only_its_own_session() {
-    let (database, pooler) = setup("pool: {size: 2}");
+    // On a busy machine so many cancels would pass for impatience, and be answered by shedding.
+    let (database, pooler) = setup("pool: {size: 2}\nadmission: {adaptive: false}");
     let roles = [database.role("a"), database.role("b")];
     pooler.connect().run("CREATE TABLE t (id serial); GRANT ALL ON t, t_id_seq TO PUBLIC");
     let member = |tenant: u64| {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::note::{Describing, Note, Sequel};
+use super::note::{Closing, Describing, Note, Sequel};
 use super::{Preamble, Relay};
 use crate::client::Exit;
 use crate::config::Mode;
@@ -284,7 +284,11 @@ impl Relay<'_> {
                 // If the name was taken, it is by a statement that the pooler does not know, and must leave alone.
                 there.borrowed.remove(&statement.name);
             }
-            Sequel::Unregistered(statement) => statements.insert(statement),
+            Sequel::Closed(closing) => {
+                let Closing { name, removed, was_there } = *closing;
+                removed.into_iter().for_each(|statement| statements.insert(statement));
+                there.borrowed.extend(was_there.map(|statement| (name, statement)));
+            }
             Sequel::Slot(slot) => {
                 let (key, name, registered) = *slot;
                 there.withdraw(&key, name);

@@ -26,7 +26,7 @@ pub enum Sequel {
     /// The client's name was entered when the message was sent, and is withdrawn if it fails.
     Registered(Arc<Prepared>),
     /// The client's name was removed when the message was sent, and comes back if it is skipped.
-    Unregistered(Arc<Prepared>),
+    Closed(Box<Closing>),
     /// A Parse into a slot, with the client's statement if this is what registers it.
     Slot(Box<(SlotKey, SlotName, Option<Arc<Prepared>>)>),
     SlotClosed(SlotName),
@@ -49,6 +49,13 @@ pub enum Sequel {
     Harvest,
     /// A Sync in place of the client's Flush.
     OwnSync,
+}
+
+pub struct Closing {
+    pub name: Box<[u8]>,
+    pub removed: Option<Arc<Prepared>>,
+    /// What the backend had under the name.
+    pub was_there: Option<Option<Arc<Prepared>>>,
 }
 
 pub struct Describing {

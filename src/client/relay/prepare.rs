@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::Relay;
 use super::forward::{Forwarded, OWN_PORTAL};
-use super::note::{Describing, Note, Sequel};
+use super::note::{Closing, Describing, Note, Sequel};
 use crate::backend::{SlotKey, SlotName};
 use crate::client::{Exit, Incoming};
 use crate::config::Mode;
@@ -189,12 +189,13 @@ impl Relay<'_> {
             Target { kind: frontend::STATEMENT, name } if self.is_in_doubt(name) => return Ok(self.hold()),
             Target { kind: frontend::STATEMENT, name } => {
                 let removed = self.client.session.statements.remove(name);
-                self.expose(name, false);
+                let was_there = self.lease.backend.statements.borrowed.remove(name);
+                self.guard_slots(name);
                 if removed.is_none() && self.pin.is_some() {
                     self.footprint.verdict.effects |= Effects::HOLDINGS;
                 }
                 self.flow.names_changed = Some(self.flow.group);
-                removed.map_or(Sequel::None, Sequel::Unregistered)
+                Sequel::Closed(Box::new(Closing { name: name.into(), removed, was_there }))
             }
             Target { name, .. } => {
                 self.portals.retain(|portal| *portal.0 != *name);
@@ -294,9 +295,7 @@ impl Relay<'_> {
 
     /// Makes a name mean on the backend what it means to the client. Unless `is_used`, it only has to exist.
     pub(super) fn expose(&mut self, name: &[u8], is_used: bool) {
-        if name.starts_with(SlotName::prefix().as_bytes()) {
-            self.spoiled = Some("a client named one of its statements");
-        }
+        self.guard_slots(name);
         if name.is_empty() {
             if self.flow.long_unnamed.is_none() {
                 self.lease.backend.statements.unnamed = None;
@@ -326,6 +325,12 @@ impl Relay<'_> {
         };
         parse.write(self.out());
         self.ledger.push(Ask::Parse, Note::hidden(sequel()));
+    }
+
+    fn guard_slots(&mut self, name: &[u8]) {
+        if name.starts_with(SlotName::prefix().as_bytes()) {
+            self.spoiled = Some("a client named one of its statements");
+        }
     }
 
     pub(super) fn send_close(&mut self, name: &[u8], sequel: Sequel) {
