@@ -4,6 +4,7 @@
 
 listen: 127.0.0.1:6432            # or a list; a path is a folder for a Unix socket
 threads: auto                     # an upper bound: threads are used only when they are needed
+min_threads: 1                    # how many are in use however light the load
 max_clients: auto                 # what the open-file limit allows
 
 databases:                        # by the name that clients ask for

@@ -24,7 +24,9 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     let metrics = admin::record_metrics()?;
     let limits = descriptors::client_limits(&config);
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let threads = Threads::start(config.threads.0.map_or(cores, |most| most.get().min(cores)))?;
+    let most = config.threads.0.map_or(usize::MAX, usize::from);
+    let fewest = config.min_threads.get().min(most);
+    let threads = Threads::start(fewest, most.min(cores).max(fewest))?;
     let frontend = Arc::new(Frontend::new(config.clone(), threads, limits.clients, limits.connections));
 
     let is_ready = Arc::new(AtomicBool::new(config.cache.warm.is_empty()));

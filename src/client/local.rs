@@ -96,7 +96,7 @@ impl Client {
             // These can fail, so they come before anything is written.
             let outcome = match &steps[..] {
                 [Step::Listen(channel)] => self.listen(vec![channel.clone()]).await?,
-                [Step::Signal(call)] => self.signal(call).await,
+                [Step::Signal(call)] => Box::pin(self.signal(call)).await,
                 _ => Ok(()),
             };
             if let Err(error) = outcome {

@@ -13,8 +13,7 @@ use crate::protocol::{PgError, Request, backend};
 use crate::session::{Origin, Prepared, Settings, Transaction};
 use crate::sql::{Effects, Sql};
 
-const MAX_BATCHED_REQUEST: usize = 8 << 10;
-const MAX_SHARED_REQUEST: usize = 64 << 10;
+const MAX_SHARED_REQUEST: usize = 256 << 10;
 
 /// A request that is a pure read, or will be if the catalog agrees.
 pub struct Shareable {
@@ -70,11 +69,7 @@ impl Client {
         let settings = session.settings.as_seen_by(effects.unwrap_or(Effects::READS_SETTINGS));
         // A pipeline is quicker on a backend of its own.
         let is_whole_input = size == self.wire.input.len();
-        let may_batch = pool.config.pool.batch
-            && is_whole_input
-            && size <= MAX_BATCHED_REQUEST
-            && effects.is_some()
-            && sql.shape.pace.is_quick();
+        let may_batch = pool.config.pool.batch && is_whole_input && effects.is_some() && sql.shape.pace.is_quick();
         let is_worth_it = match policy {
             Some(_) => true,
             None if may_batch => pool.has_batch_for(&settings),

@@ -23,6 +23,7 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 pub struct Config {
     pub listen: Vec<Listen>,
     pub threads: Auto<NonZeroUsize>,
+    pub min_threads: NonZeroUsize,
     pub max_clients: Auto<NonZeroUsize>,
     pub databases: BTreeMap<String, Database>,
     pub users: BTreeMap<String, User>,
@@ -93,6 +94,7 @@ impl From<serde_saphyr::Error> for ConfigError {
 struct File {
     listen: Option<List<Listen>>,
     threads: Option<Given<Auto<NonZeroUsize>>>,
+    min_threads: Option<Given<NonZeroUsize>>,
     max_clients: Option<Given<Auto<NonZeroUsize>>>,
     databases: Option<BTreeMap<Given<String>, Spanned<DatabaseEntry>>>,
     users: Option<BTreeMap<Given<String>, Spanned<UserEntry>>>,
@@ -230,6 +232,7 @@ impl File {
             cache: self.cache.unwrap_or_default().resolve()?,
             listen: self.listen.map_or_else(default_listen, |listen| listen.0),
             threads: Auto(None).patched(&self.threads),
+            min_threads: NonZeroUsize::MIN.patched(&self.min_threads),
             max_clients: Auto(None).patched(&self.max_clients),
             databases,
             users,

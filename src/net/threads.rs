@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::runtime::{Builder, Handle, Runtime};
 
+const MAX_THREADS: usize = 256;
 const PERIOD: Duration = Duration::from_millis(250);
 /// In cores for each thread in use.
 const SPREAD_ABOVE: f64 = 0.8;
@@ -38,10 +39,13 @@ impl Threads {
         Builder::new_current_thread().enable_all().max_blocking_threads(4).build()
     }
 
-    /// The calling thread, which must be running a `runtime`, becomes the first of `count`.
-    pub fn start(count: usize) -> io::Result<Arc<Self>> {
+    /// The calling thread, which must be running a `runtime`, becomes the first of `count`, of which `fewest` are
+    /// always in use.
+    pub fn start(fewest: usize, count: usize) -> io::Result<Arc<Self>> {
+        let count = count.min(MAX_THREADS);
+        let fewest = fewest.min(count);
         let mut handles = vec![Handle::current()];
-        for index in 1..u16::try_from(count).unwrap_or(u16::MAX) {
+        for index in 1..count as u16 {
             let runtime = Self::runtime()?;
             handles.push(runtime.handle().clone());
             std::thread::Builder::new().name(format!("relay-{index}")).spawn(move || {
@@ -49,10 +53,10 @@ impl Threads {
                 runtime.block_on(std::future::pending::<()>());
             })?;
         }
-        let threads = Arc::new(Self { handles, in_use: AtomicUsize::new(1), spent: AtomicU64::new(0) });
+        let threads = Arc::new(Self { handles, in_use: AtomicUsize::new(fewest), spent: AtomicU64::new(0) });
         if count > 1 {
             threads.handles.iter().for_each(|handle| drop(handle.spawn(threads.clone().measure())));
-            tokio::spawn(threads.clone().balance());
+            tokio::spawn(threads.clone().balance(fewest));
         }
         Ok(threads)
     }
@@ -77,13 +81,13 @@ impl Threads {
         }
     }
 
-    async fn balance(self: Arc<Self>) {
+    async fn balance(self: Arc<Self>, fewest: usize) {
         let gauge = metrics::gauge!("pgsluice_threads_in_use");
         loop {
             let start = Instant::now();
             tokio::time::sleep(PERIOD).await;
             let cores = Duration::from_micros(self.spent.swap(0, Relaxed)).div_duration_f64(start.elapsed());
-            let in_use = threads_for(cores, self.in_use.load(Relaxed)).min(self.handles.len());
+            let in_use = threads_for(cores, self.in_use.load(Relaxed)).clamp(fewest, self.handles.len());
             self.in_use.store(in_use, Relaxed);
             gauge.set(in_use as f64);
         }

@@ -15,4 +15,5 @@ mod protocol;
 mod sequences;
 mod settings;
 pub mod support;
+mod threads;
 mod verdicts;
