@@ -106,3 +106,13 @@ fn a_value_that_equals_the_default_survives_opaque_code() {
     client.run("DO 'BEGIN END'");
     assert_eq!(client.value("SHOW TimeZone"), "UTC");
 }
+
+#[test]
+fn a_set_that_was_bound_but_never_run_teaches_nothing() {
+    let (_database, pooler) = setup("pool: {size: 1}");
+    let (mut client, mut other) = (pooler.connect(), pooler.connect());
+    client.exchange(&[parse("", "SET work_mem = '9MB'"), bind("", "", &[]), sync()]).ok();
+    assert_eq!(client.value("SHOW work_mem"), "4MB");
+    other.run("SET work_mem = '9MB'");
+    assert_eq!(other.value("SHOW work_mem"), "9MB");
+}

@@ -117,6 +117,9 @@ impl Relay<'_> {
             {
                 self.footprint.verdict.effects |= Effects::TAINTS;
             }
+            (backend::COMMAND_COMPLETE, _) if passes && self.footprint.sets.is_some() && body == b"SET\0" => {
+                self.footprint.has_run_sets = true;
+            }
             _ => {}
         }
         self.flow.answered =

@@ -32,6 +32,8 @@ pub struct Footprint {
     pub statements: usize,
     /// The text of the first statement, if it is nothing but SETs.
     pub sets: Option<(Box<[u8]>, Sql)>,
+    /// They were executed, and not only bound.
+    pub has_run_sets: bool,
     /// Changes whenever a statement that was parsed before could parse differently.
     pub parse_epoch: u32,
     /// Something may be left that is not worth a question: it is reset before the backend's next use.

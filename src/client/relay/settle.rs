@@ -358,7 +358,11 @@ impl Relay<'_> {
 
     /// Remembers what came of a request that was nothing but SETs.
     fn learn_sets(&mut self, inquiry: &Inquiry, outcome: &Outcome, settings: &Settings) {
-        let sets = self.footprint.sets.take().filter(|_| self.footprint.statements == 1 && !self.footprint.has_failed);
+        let footprint = &mut self.footprint;
+        let sets = footprint
+            .sets
+            .take()
+            .filter(|_| footprint.has_run_sets && footprint.statements == 1 && !footprint.has_failed);
         let (Some((text, sql)), known) = (sets, &self.client.pool.known_settings) else { return };
         let outcome_of = |lone: &Lone| {
             let Lone::Set { name, .. } = lone else { return None };

@@ -226,7 +226,8 @@ impl Author {
         let execute = Part::Execute(portal, self.pick(&[0, 0, 0, 1, 2]));
         let bind = |portal, statement| Part::Bind { portal, statement, has_parameter: statement == "n" };
         // These would get 0A000 if they were kept while the session changes.
-        if sql.contains('é') || sql.starts_with("EXECUTE") {
+        // Describing a FETCH whose cursor has gone crashes PostgreSQL.
+        if sql.contains('é') || sql.starts_with("EXECUTE") || sql.starts_with("FETCH") {
             return vec![Part::Close('S', "once"), Part::Parse("once", sql), bind(portal, "once"), execute];
         }
         let name = match name {
