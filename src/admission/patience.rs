@@ -47,7 +47,7 @@ impl Patience {
 
     #[inline]
     pub fn answered(&mut self, age: Duration, now: Instant) {
-        if self.give_ups > 0 && age > self.longest && is_due(&mut self.last_outlasted, INSTANT, now) {
+        if self.give_ups > 0 && age > self.shortest && is_due(&mut self.last_outlasted, INSTANT, now) {
             self.add(None);
         }
     }

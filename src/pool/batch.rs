@@ -58,17 +58,23 @@ struct Group {
     starting: usize,
 }
 
+#[derive(Clone, Copy)]
+struct Finished {
+    reads: usize,
+    sent: Instant,
+    round_trip: Duration,
+}
+
 struct Window {
     opened: Instant,
     reads: usize,
-    quickest: Duration,
     /// A read found every lane busy.
     was_full: bool,
 }
 
 impl Window {
     fn new(opened: Instant) -> Self {
-        Self { opened, reads: 0, quickest: Duration::MAX, was_full: false }
+        Self { opened, reads: 0, was_full: false }
     }
 }
 
@@ -185,21 +191,16 @@ impl Lane {
                     Err(_) => return,
                 }
                 pool.stats.batched(reads);
-                finished = Some((reads, sent));
+                finished = Some(Finished { reads, sent, round_trip: runner.lease.meter.round_trip() });
             }
         }
     }
 
     /// Accounts for the batch that has finished, and fills the next. Returns whether the lane is still needed.
-    fn take_batch(
-        &mut self,
-        finished: Option<(usize, Instant)>,
-        batch: Option<&mut Vec<Pending>>,
-        now: Instant,
-    ) -> bool {
+    fn take_batch(&mut self, finished: Option<Finished>, batch: Option<&mut Vec<Pending>>, now: Instant) -> bool {
         let batches = &mut *self.pool.batches.0.lock();
-        if let Some((reads, sent)) = finished {
-            batches.record(reads, now - sent, now, self.pool.most_lanes());
+        if let Some(finished) = finished {
+            batches.record(finished, now, self.pool.most_lanes());
         }
         let depth = (SLICE.div_duration_f64(batches.per_read) as usize).clamp(1, MAX_DEPTH);
         let width = if batches.is_distant { usize::MAX } else { batches.width.value() };
@@ -252,14 +253,14 @@ impl Drop for Lane {
 }
 
 impl Inner {
-    fn record(&mut self, reads: usize, took: Duration, now: Instant, most_lanes: usize) {
-        self.per_read = (self.per_read * 7 + took / reads as u32) / 8;
+    fn record(&mut self, Finished { reads, sent, round_trip }: Finished, now: Instant, most_lanes: usize) {
+        let took = now.saturating_duration_since(sent);
+        self.per_read = (self.per_read * 7 + took.saturating_sub(round_trip) / reads as u32) / 8;
         self.window.reads += reads;
-        self.window.quickest = self.window.quickest.min(took / reads as u32 + took / 8);
         let elapsed = now.saturating_duration_since(self.window.opened);
         if elapsed >= WINDOW {
             let window = std::mem::replace(&mut self.window, Window::new(now));
-            self.is_distant = window.quickest >= DISTANT;
+            self.is_distant = round_trip >= DISTANT;
             if elapsed < 2 * WINDOW && !self.is_distant {
                 let most = if window.was_full { most_lanes } else { self.width.value() };
                 self.width.observe(window.reads as f64 / elapsed.as_secs_f64(), 1..=most);

@@ -122,14 +122,14 @@ impl Lease {
         let is_given_up =
             matches!(self.stage, Stage::InUse { is_given_up: true } | Stage::Released { is_given_up: true });
         let meter = state.meters[ticket.0].take();
-        let busy = meter.and_then(|meter| meter.close(is_given_up || self.stage == Stage::Unused));
+        let busy = meter.as_ref().and_then(|meter| meter.close(is_given_up || self.stage == Stage::Unused));
         let ending = match busy {
             _ if is_given_up => Ending::GivenUp,
             Some(busy) if !busy.is_zero() => Ending::Answered(busy),
             _ => Ending::Unmeasured,
         };
-        if let (Some(shape), Ending::Answered(busy)) = (&self.timed_read, ending) {
-            shape.pace.took(busy);
+        if let (Some(shape), Some(meter), Ending::Answered(busy)) = (&self.timed_read, meter, ending) {
+            shape.pace.took(busy.saturating_sub(meter.round_trip()));
         }
         state.scheduler.finish(ticket, ending, now);
     }

@@ -212,10 +212,12 @@ impl Pool {
             let mut recent = state.idle.iter().enumerate().rev().take(AFFINITY_DEPTH);
             let alike = recent.find(|(_, pooled)| pooled.backend.applied.as_ref() == settings).map(|(index, _)| index);
             let mut pooled = state.idle.remove(alike.or(state.idle.len().checked_sub(1))?);
-            if pooled.backend.is_alive() {
+            // The last client's timeout must not go off under the next.
+            let timeout = pooled.backend.applied.as_ref().and_then(Settings::idle_session_timeout);
+            if pooled.backend.is_alive() && timeout.is_none_or(|timeout| pooled.idle_since.elapsed() < timeout / 2) {
                 return Some(pooled);
             }
-            self.retire(pooled, false, "the server closed it");
+            self.retire(pooled, false, "the server has closed it, or is about to");
         }
     }
 

@@ -289,7 +289,7 @@ impl Runner {
             let now = Instant::now();
             let each = (now - std::mem::replace(&mut self.last_progress, now)) / landed.len() as u32;
             for flight in landed {
-                flight.shape.pace.took(each);
+                flight.shape.pace.took(each.saturating_sub(self.lease.meter.round_trip()));
                 if flight.extended.as_ref().is_some_and(is_unnamed) {
                     flight.shape.pace.unnamed_took(each, flight.slot.is_some());
                 }

@@ -24,6 +24,8 @@ pub struct Calls {
     /// Statements that were running at the last sample.
     active: AtomicUsize,
     is_suspect: AtomicBool,
+    /// The least time that a statement has taken lately, which is mostly the way there and back.
+    quickest: AtomicU64,
 }
 
 /// Times the work of one backend. Only its lease writes to it.
@@ -44,7 +46,18 @@ impl Calls {
         let (meters, evidence_from, fast, slow, active, is_suspect) = Default::default();
         let (votes, slow_call) =
             (Mutex::new(Votes::new(slow_call.is_none(), origin)), slow_call.map(|limit| limit.as_micros() as u64));
-        Self { slow_call, origin, meters, votes, evidence_from, fast, slow, active, is_suspect }
+        Self {
+            slow_call,
+            origin,
+            meters,
+            votes,
+            evidence_from,
+            fast,
+            slow,
+            active,
+            is_suspect,
+            quickest: AtomicU64::new(NEVER),
+        }
     }
 
     #[inline]
@@ -74,6 +87,7 @@ impl Calls {
         let (working, from) = (self.working(), self.micros(evidence_from));
         self.evidence_from.store(from, Relaxed);
         self.active.store(working.len(), Relaxed);
+        self.quickest.store(self.quickest.load(Relaxed).saturating_add(1), Relaxed);
         let mut tally = Tally {
             finished_fast: self.fast.swap(0, Relaxed),
             finished_slow: self.slow.swap(0, Relaxed),
@@ -111,6 +125,13 @@ impl Calls {
 }
 
 impl Meter {
+    /// How much of any statement's time is the server's distance, as far as batching makes allowance for it.
+    #[inline]
+    pub fn round_trip(&self) -> Duration {
+        const FARTHEST: u64 = 10_000;
+        Duration::from_micros(self.calls.quickest.load(Relaxed).min(FARTHEST))
+    }
+
     #[inline]
     pub fn open(&self, slow_after: Option<Duration>, now: Instant) {
         self.spent.store(0, Relaxed);
@@ -144,6 +165,9 @@ impl Meter {
             self.began.store(NEVER, Relaxed);
             let took = calls.micros(Instant::now()).saturating_sub(began);
             self.spent.store(self.spent.load(Relaxed).saturating_add(took), Relaxed);
+            if took < calls.quickest.load(Relaxed) {
+                calls.quickest.store(took, Relaxed);
+            }
             match calls.slow_call {
                 Some(limit) if began >= calls.evidence_from.load(Relaxed) => {
                     calls.vote(took > limit * statements, statements)

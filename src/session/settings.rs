@@ -30,6 +30,7 @@ struct Inner {
     entries: Box<[Entry]>,
     parse_context: Option<Arc<[u8]>>,
     statement_timeout: Option<Duration>,
+    idle_session_timeout: Option<Duration>,
     /// The same without a plain `application_name`, if there is one.
     anonymous: Option<Settings>,
 }
@@ -64,9 +65,10 @@ impl Settings {
         }
         let parse_context = (!context.is_empty()).then(|| context.into());
         let value = |name: &str| entries.get(name).and_then(Option::as_deref);
-        let statement_timeout = value("statement_timeout").and_then(|timeout| {
-            let timeout = String::from_utf8_lossy(timeout);
-            timeout.trim().parse().map(Duration::from_millis).or_else(|_| humantime::parse_duration(&timeout)).ok()
+        let [statement_timeout, idle_session_timeout] = ["statement_timeout", "idle_session_timeout"].map(|name| {
+            let text = String::from_utf8_lossy(value(name)?);
+            let timeout = text.trim().parse().map(Duration::from_millis).or_else(|_| humantime::parse_duration(&text));
+            timeout.ok().filter(|timeout| !timeout.is_zero() && timeout.as_secs() < u32::MAX.into())
         });
         let anonymous = value(APPLICATION_NAME).filter(|name| is_plain_application_name(name)).map(|_| {
             let mut entries = entries.clone();
@@ -77,8 +79,8 @@ impl Settings {
             hash: HASHER.hash_one(&entries),
             entries: entries.into_iter().collect(),
             parse_context,
-            statement_timeout: statement_timeout
-                .filter(|timeout| !timeout.is_zero() && timeout.as_secs() < u32::MAX.into()),
+            statement_timeout,
+            idle_session_timeout,
             anonymous,
         }))
     }
@@ -135,6 +137,10 @@ impl Settings {
     /// The settings that can matter to a pure read with these effects.
     pub fn as_seen_by(&self, effects: Effects) -> Self {
         if effects.contains(Effects::READS_SETTINGS) { self.clone() } else { self.anonymous() }
+    }
+
+    pub fn idle_session_timeout(&self) -> Option<Duration> {
+        self.0.idle_session_timeout
     }
 
     pub fn statement_timeout(&self) -> Option<Duration> {

@@ -12,7 +12,7 @@ fn start_sleeping(database: &Database, client: &mut Client) {
 
 #[test]
 fn a_cancel_that_races_the_end_of_its_statement_never_hits_another_client() {
-    let (_database, pooler) = setup("pool: {size: 1}\nadmission: {adaptive: false}");
+    let (_database, pooler) = setup("pool: {size: 1}");
     let (mut canceller, mut bystander) = (pooler.connect(), pooler.connect());
     for round in 0..100 {
         canceller.send(&[query(format!("SELECT pg_sleep({})", f64::from(round % 4) / 2000.0))]);
