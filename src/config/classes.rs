@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::schema::TransactionsConfig;
-use super::value::{Auto, Given, PerSecond, SqlState, given};
+use super::value::{Auto, Given, PerSecond, SqlState, above_zero, given};
 use crate::admission::OnOverload;
 use crate::sql::Pattern;
 
@@ -43,6 +43,7 @@ pub struct ClassEntry {
     rate: Option<Given<Option<PerSecond>>>,
     burst: Option<Given<Auto<NonZeroU32>>>,
     max_concurrency: Option<Given<NonZeroUsize>>,
+    #[serde(default, deserialize_with = "above_zero")]
     max_wait: Option<Given<Duration>>,
     sqlstate: Option<Given<SqlState>>,
     on_overload: Option<Given<OnOverload>>,

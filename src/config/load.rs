@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_saphyr::Spanned;
 
 use super::cache::{CacheConfig, CacheEntry};
-use super::classes::{ClassConfig, ClassEntry};
+use super::classes::{ClassConfig, ClassEntry, Matcher};
 use super::schema::*;
 use super::url::Url;
 use super::value::{Auto, Given, List, Listen, Password, Value, given, mark_references};
@@ -103,7 +103,7 @@ struct File {
     breaker: Option<BreakerPatch>,
     notify: Option<NotifyPatch>,
     classes: Option<Vec<Spanned<ClassEntry>>>,
-    cache: Option<CacheEntry>,
+    cache: Option<Spanned<CacheEntry>>,
     shutdown_grace: Option<Given<Duration>>,
     http: Option<HttpPatch>,
     log: Option<LogPatch>,
@@ -205,6 +205,18 @@ impl Config {
         in_url.into_iter().chain(listed.map(|(name, _)| name))
     }
 
+    /// A misspelt name would leave the class's limits off without a word.
+    fn check_matcher(&self, class: &ClassConfig) -> Result<(), String> {
+        let is_user =
+            |name: &String| self.databases.values().flat_map(|entry| self.users_of(entry)).any(|user| user == name);
+        let unknown = |kind, name| Err(format!("class `{}`: there is no {kind} `{name}` to match", class.name));
+        match &class.matcher {
+            Some(Matcher { user: Some(name), .. }) if !is_user(name) => unknown("user", name),
+            Some(Matcher { database: Some(name), .. }) if self.database(name).is_none() => unknown("database", name),
+            _ => Ok(()),
+        }
+    }
+
     /// The entries that are for one database name.
     pub fn named_databases(&self) -> impl Iterator<Item = (&String, &Database)> {
         self.databases.iter().filter(|(name, _)| *name != ANY_DATABASE)
@@ -226,10 +238,12 @@ impl File {
             }
             classes.push(class);
         }
+        let cache_line = self.cache.as_ref().map(|cache| cache.referenced.line());
+        let in_cache = |cause| ConfigError { line: cache_line, cause };
         let default_listen = || vec![Listen::Tcp(SocketAddr::from((Ipv4Addr::LOCALHOST, DEFAULT_PORT)))];
         let config = Config {
             classes,
-            cache: self.cache.unwrap_or_default().resolve()?,
+            cache: self.cache.map(|cache| cache.value).unwrap_or_default().resolve().map_err(in_cache)?,
             listen: self.listen.map_or_else(default_listen, |listen| listen.0),
             threads: Auto(None).patched(&self.threads),
             min_threads: NonZeroUsize::MIN.patched(&self.min_threads),
@@ -244,10 +258,14 @@ impl File {
         for warm in &config.cache.warm {
             let database = config.database(&warm.database).map(|(_, entry)| entry);
             if database.is_none() || config.password(database, &warm.user).is_none() {
-                return Err(
-                    format!("cache.warm: user `{}` cannot log in to database `{}`", warm.user, warm.database).into()
-                );
+                return Err(in_cache(format!(
+                    "cache.warm: user `{}` cannot log in to database `{}`",
+                    warm.user, warm.database
+                )));
             }
+        }
+        for (class, entry) in config.classes.iter().zip(self.classes.iter().flatten()) {
+            config.check_matcher(class).map_err(|cause| ConfigError { line: Some(entry.referenced.line()), cause })?;
         }
         Ok(config)
     }
@@ -332,6 +350,34 @@ mod tests {
     }
 
     #[test]
+    fn a_time_of_zero_turns_a_limit_off_and_is_refused_where_it_is_ambiguous() {
+        let load = |rest: &str| load(&format!("databases: {{a: {{host: h}}}}\n{rest}"));
+        for zero in ["0", "0s", "0m", "off"] {
+            let config = load(&format!("pool: {{statement_timeout: {zero}}}")).unwrap();
+            assert_eq!(config.databases["a"].pool.statement_timeout, None);
+        }
+        for rest in
+            ["admission: {queue: {max_wait: 0}}", "breaker: {slow_call: 0s}", "classes: [{name: c, max_wait: 0s}]"]
+        {
+            assert!(load(rest).unwrap_err().starts_with("line 2: this time cannot be zero"));
+        }
+    }
+
+    #[test]
+    fn a_class_cannot_match_an_unknown_user_or_database() {
+        for kind in ["user", "database"] {
+            let error = load(&format!("databases: {{a: {{host: h}}}}\nclasses: [{{name: c, match: {{{kind}: b}}}}]"));
+            assert_eq!(error.unwrap_err(), format!("line 2: class `c`: there is no {kind} `b` to match"));
+        }
+    }
+
+    #[test]
+    fn the_job_queue_example_waits_rather_than_refuses() {
+        let config = load(&include_str!("../../config/job-queue.yaml").replace("${", "x$${")).unwrap();
+        assert_eq!(config.classes[0].on_overload, crate::admission::OnOverload::Wait);
+    }
+
+    #[test]
     fn a_password_is_taken_as_written_and_never_shown() {
         let config = load("databases: {a: {host: h}}\nusers: {u: {password: 0012.50}}").unwrap();
         assert!(config.password(None, "u") == Some(&Password::Plain("0012.50".into())));
@@ -356,8 +402,12 @@ mod tests {
             (load(&text.replace('\n', "\r\n")).unwrap(), load("databases: {app: {host: h}}").unwrap());
         let sections = |config: &Config| {
             let Database { pool, admission, breaker, notify, .. } = &config.databases["app"];
-            format!("{pool:?} {admission:?} {breaker:?} {notify:?} {:?} {:?}", config.listen, config.shutdown_grace)
+            format!(
+                "{pool:?} {admission:?} {breaker:?} {notify:?} {:?} {:?} {:?}",
+                config.listen, config.shutdown_grace, config.cache
+            )
         };
         assert_eq!(sections(&example), sections(&bare));
+        assert_eq!(sections(&load(&text.replace('\n', "\r")).unwrap()), sections(&bare));
     }
 }

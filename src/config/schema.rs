@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::value::{Auto, Given, LogFormat, Mode, PerSecond, Value};
+use super::value::{Auto, Given, LogFormat, Mode, PerSecond, Value, above_zero};
 use crate::admission::{Backoff, Rate};
 
 pub trait Setting: Sized {
@@ -31,13 +31,13 @@ impl<T: Value> Setting for T {
 }
 
 macro_rules! sections {
-    ($($name:ident, $patch:ident { $($key:ident: $kind:ty $(= $default:literal)?,)* })*) => {$(
+    ($($name:ident, $patch:ident { $($(#[$check:meta])* $key:ident: $kind:ty $(= $default:literal)?,)* })*) => {$(
         #[derive(Clone, Debug, PartialEq)]
         pub struct $name { $(pub $key: $kind,)* }
 
         #[derive(Clone, Default, Deserialize)]
         #[serde(deny_unknown_fields)]
-        pub struct $patch { $(pub(super) $key: Option<<$kind as Setting>::Patch>,)* }
+        pub struct $patch { $($(#[$check])* pub(super) $key: Option<<$kind as Setting>::Patch>,)* }
 
         impl Default for $name {
             fn default() -> Self {
@@ -62,7 +62,9 @@ sections! {
         mode: Mode = "transaction",
         size: NonZeroUsize = "20",
         min: usize = "0",
+        #[serde(default, deserialize_with = "above_zero")]
         max_lifetime: Duration = "1h",
+        #[serde(default, deserialize_with = "above_zero")]
         idle_timeout: Duration = "10m",
         batch: bool = "true",
         merge: bool = "true",
@@ -98,16 +100,21 @@ sections! {
         burst: Auto<NonZeroU32> = "5",
     }
     QueueConfig, QueuePatch {
+        #[serde(default, deserialize_with = "above_zero")]
         max_wait: Duration = "15s",
         max_length: usize = "20000",
     }
     BackoffConfig, BackoffPatch {
+        #[serde(default, deserialize_with = "above_zero")]
         base: Duration = "50ms",
+        #[serde(default, deserialize_with = "above_zero")]
         cap: Duration = "1s",
     }
     BreakerConfig, BreakerPatch {
         enabled: bool = "true",
+        #[serde(default, deserialize_with = "above_zero")]
         trip_after: Duration = "5s",
+        #[serde(default, deserialize_with = "above_zero")]
         slow_call: Auto<Duration> = "auto",
         answer_select_1: bool = "false",
     }

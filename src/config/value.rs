@@ -15,6 +15,10 @@ use crate::sql::Pattern;
 
 pub trait Value: Sized + Clone {
     fn parse(text: &str) -> Result<Self, String>;
+
+    fn is_zero_time(&self) -> bool {
+        false
+    }
 }
 
 /// A value in a file.
@@ -72,7 +76,9 @@ pub fn mark_references(source: &str) -> String {
         rest = after;
         if before.ends_with('$') {
             marked.push('{');
-        } else if let Some((reference, after)) = after.split_once('}').filter(|(inside, _)| !inside.contains('\n')) {
+        } else if let Some((reference, after)) =
+            after.split_once('}').filter(|(inside, _)| !inside.contains(['\n', '\r']))
+        {
             marked += &format!("{OPEN}{reference}{CLOSE}");
             rest = after;
         } else {
@@ -110,8 +116,9 @@ impl Value for PathBuf {
 
 impl<T: Value> Value for Option<T> {
     fn parse(text: &str) -> Result<Self, String> {
-        let is_absent = ["unlimited", "off", "none", "0s", "0ms"].iter().any(|word| text.eq_ignore_ascii_case(word));
-        if is_absent { Ok(None) } else { T::parse(text).map(Some) }
+        let is_absent = ["unlimited", "off", "none"].iter().any(|word| text.trim().eq_ignore_ascii_case(word));
+        // As in PostgreSQL, a time limit of zero is no limit.
+        if is_absent { Ok(None) } else { Ok(Some(T::parse(text)?).filter(|value| !value.is_zero_time())) }
     }
 }
 
@@ -120,8 +127,33 @@ pub struct Auto<T>(pub Option<T>);
 
 impl<T: Value> Value for Auto<T> {
     fn parse(text: &str) -> Result<Self, String> {
-        if text.eq_ignore_ascii_case("auto") { Ok(Self(None)) } else { T::parse(text).map(Some).map(Self) }
+        if text.eq_ignore_ascii_case("auto") {
+            Ok(Self(None))
+        } else {
+            T::parse(text).map(Some).map(Self).map_err(|cause| cause + " (or write `auto`)")
+        }
     }
+
+    fn is_zero_time(&self) -> bool {
+        self.0.as_ref().is_some_and(T::is_zero_time)
+    }
+}
+
+/// For a time whose zero would be taken by some for "at once" and by others for "never".
+pub fn above_zero<'de, D: Deserializer<'de>, T: Value>(deserializer: D) -> Result<Option<Given<T>>, D::Error> {
+    #[derive(Clone)]
+    struct AboveZero<T>(T);
+
+    impl<T: Value> Value for AboveZero<T> {
+        fn parse(text: &str) -> Result<Self, String> {
+            let value = Some(T::parse(text)?).filter(|value| !value.is_zero_time());
+            value
+                .map(Self)
+                .ok_or("this time cannot be zero: give a short one such as 1ms, or a long one such as 1y".into())
+        }
+    }
+
+    Ok(Option::deserialize(deserializer)?.map(|Given(AboveZero(value))| Given(value)))
 }
 
 macro_rules! whole_numbers {
@@ -164,6 +196,10 @@ impl Value for Duration {
         const TEN_YEARS: Duration = Duration::from_secs(10 * 365 * 86_400);
         let duration = humantime::parse_duration(&text.to_lowercase()).ok().filter(|&duration| duration <= TEN_YEARS);
         duration.ok_or(format!("`{text}` is not a duration: give a number and a unit, such as 250ms, 15s or 1h"))
+    }
+
+    fn is_zero_time(&self) -> bool {
+        self.is_zero()
     }
 }
 
