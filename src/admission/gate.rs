@@ -1,13 +1,11 @@
 //! A token bucket with an ordered, bounded queue in front of it.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
 use futures_util::future::OptionFuture;
-use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
+use metrics::{Counter, counter};
 use tokio::sync::Mutex;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep};
 
-use super::{Bucket, Rate, Refusal};
+use super::{Bucket, Rate, Refusal, WaitingRoom};
 
 pub struct Gate {
     /// The setting that it enforces.
@@ -15,21 +13,8 @@ pub struct Gate {
     bucket: Bucket,
     /// Fair, so it is the queue. Only its holder asks the bucket: governor's own wait is an unordered retry loop.
     head: Mutex<()>,
-    waiting: AtomicUsize,
-    max_waiting: usize,
+    room: WaitingRoom,
     passed: Counter,
-    queued: Gauge,
-    waited: Histogram,
-}
-
-struct Waiting<'a>(&'a Gate, Instant);
-
-impl Drop for Waiting<'_> {
-    fn drop(&mut self) {
-        self.0.waiting.fetch_sub(1, Relaxed);
-        self.0.queued.decrement(1);
-        self.0.waited.record(self.1.elapsed());
-    }
 }
 
 impl Gate {
@@ -40,17 +25,14 @@ impl Gate {
             rule,
             bucket: Bucket::new(rate, Instant::now().into_std()),
             head: Mutex::new(()),
-            waiting: AtomicUsize::new(0),
-            max_waiting,
+            room: WaitingRoom::new(rule, scope, max_waiting),
             passed: counter!("pgsluice_bucket_passed_total", &labels),
-            queued: gauge!("pgsluice_bucket_waiting", &labels),
-            waited: histogram!("pgsluice_bucket_wait_seconds", &labels),
         }
     }
 
     /// Takes a token if there is one and nobody is ahead.
     pub fn try_pass(&self) -> bool {
-        let passes = self.waiting.load(Relaxed) == 0 && self.bucket.take(Instant::now().into_std()).is_ok();
+        let passes = self.room.is_empty() && self.bucket.take(Instant::now().into_std()).is_ok();
         self.passed.increment(passes.into());
         passes
     }
@@ -69,12 +51,6 @@ impl Gate {
         if self.try_pass() {
             return Ok(());
         }
-        let ahead = self.waiting.fetch_add(1, Relaxed);
-        self.queued.increment(1);
-        let _waiting = Waiting(self, Instant::now());
-        if ahead >= self.max_waiting {
-            return Err(Refusal::QueueFull(self.rule));
-        }
         let turn = async {
             let _line = OptionFuture::from(line.map(Mutex::lock)).await;
             let _head = self.head.lock().await;
@@ -83,7 +59,7 @@ impl Gate {
             }
             self.passed.increment(1);
         };
-        timeout_at(deadline.into(), turn).await.map_err(|_| Refusal::WaitedTooLong(self.rule))
+        self.room.wait(turn, deadline).await
     }
 }
 

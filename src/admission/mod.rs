@@ -16,6 +16,7 @@ mod scheduler;
 #[cfg(test)]
 mod simulator;
 mod votes;
+mod waiting_room;
 
 pub use backoff::{Backoff, RetryBudget};
 pub use breaker::{Breaker, BreakerState, Trouble};
@@ -25,3 +26,4 @@ pub use gate::Gate;
 pub use refusal::Refusal;
 pub use scheduler::{Demand, Ending, OnOverload, RULE as POOL_RULE, Scheduler, Ticket, Waiter};
 pub use votes::{Tally, Votes};
+pub use waiting_room::{LONG_HOLD, WaitingRoom};

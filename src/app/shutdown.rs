@@ -27,6 +27,9 @@ pub struct Shutdown {
     interrupt: Signal,
     quit: Signal,
     hang_up: Signal,
+    /// Unless they are caught, USR1 and USR2 end the process.
+    pause: Signal,
+    resume: Signal,
 }
 
 impl Shutdown {
@@ -36,6 +39,8 @@ impl Shutdown {
             interrupt: signal(SignalKind::interrupt())?,
             quit: signal(SignalKind::quit())?,
             hang_up: signal(SignalKind::hangup())?,
+            pause: signal(SignalKind::user_defined1())?,
+            resume: signal(SignalKind::user_defined2())?,
         })
     }
 
@@ -46,6 +51,8 @@ impl Shutdown {
                 _ = self.interrupt.recv() => return Manner::Prompt,
                 _ = self.quit.recv() => return Manner::Immediate,
                 _ = self.hang_up.recv() => tracing::warn!("ignoring HUP: new settings take a restart"),
+                _ = self.pause.recv() => tracing::warn!("ignoring USR1"),
+                _ = self.resume.recv() => tracing::warn!("ignoring USR2"),
             }
         }
     }

@@ -14,8 +14,8 @@ use crate::cache::Cache;
 use crate::config::{Config, LoginsConfig};
 use crate::net::{Stream, Threads, Wire};
 use crate::pool::{Pool, Pools};
+use crate::protocol::PgError;
 use crate::protocol::startup::{CancelKey, FIRST_PID};
-use crate::protocol::{PgError, code};
 use crate::session::{Mailbox, Signals};
 
 type Registered = (Arc<Mailbox>, Arc<Pool>);
@@ -36,8 +36,8 @@ pub struct Frontend {
     login_lines: HashMap<String, tokio::sync::Mutex<()>>,
     registry: Mutex<HashMap<i32, Registered>>,
     pub(super) logins: Counter,
-    pub(super) failed_logins: Counter,
-    pub(super) failure_log: Bucket,
+    failed_logins: Counter,
+    failure_log: Bucket,
     cancels: Counter,
 }
 
@@ -48,8 +48,8 @@ pub struct Seat {
     pid: i32,
 }
 
-pub fn too_many_clients() -> PgError {
-    PgError::fatal(code::TOO_MANY_CONNECTIONS, "too many clients").with_hint("Retry later, or raise max_clients.")
+fn too_many_clients() -> PgError {
+    crate::pool::too_many_clients("max_clients", "the pooler")
 }
 
 impl Frontend {
@@ -86,12 +86,19 @@ impl Frontend {
         let is_full = self.connections.fetch_add(1, Relaxed) >= self.max_connections;
         let seat = Seat { frontend: self.clone(), is_client: false, pid: 0 };
         if is_full {
-            self.failed_logins.increment(1);
             let mut refusal = Vec::new();
-            too_many_clients().write(&mut refusal);
+            self.refuse_login(&too_many_clients(), &mut refusal);
             return stream.send_and_close(&refusal);
         }
         tokio::spawn(super::login::log_in(Wire::new(stream), seat));
+    }
+
+    pub(super) fn refuse_login(&self, error: &PgError, out: &mut Vec<u8>) {
+        self.failed_logins.increment(1);
+        if self.failure_log.take(std::time::Instant::now()).is_ok() {
+            tracing::warn!(%error, "refused a login");
+        }
+        error.write(out);
     }
 
     /// The gate that logins to a database pass, if any, and its settings.

@@ -43,6 +43,11 @@ impl Watchdog {
         self.current = None;
     }
 
+    /// A quick client's next transaction can begin before it is ever seen idle.
+    pub fn note_transaction_end(&mut self) {
+        self.transaction_began = None;
+    }
+
     /// The error for a limit that has been passed: fatal, except for a statement's.
     pub fn poll(&mut self, cx: &mut Context, activity: Activity, pool: &Pool) -> Option<PgError> {
         let (now, config) = (Instant::now(), &pool.config.pool);
@@ -76,7 +81,7 @@ impl Watchdog {
         if code == code::CANCELLED {
             return Some(self.timed_out.insert(pool.statement_timed_out()).clone());
         }
-        metrics::counter!("pgsluice_timeouts_total", "rule" => rule).increment(1);
+        pool.stats.timed_out(rule);
         Some(PgError::fatal(code, format_args!("terminating connection due to {rule}")))
     }
 }

@@ -145,10 +145,6 @@ async fn unless_gone<T>(wire: &mut Wire, wait: impl Future<Output = Result<T, Pg
 }
 
 async fn refuse(mut wire: Wire, frontend: &Frontend, error: &PgError) {
-    frontend.failed_logins.increment(1);
-    if frontend.failure_log.take(Instant::now()).is_ok() {
-        tracing::warn!(%error, "refused a login");
-    }
-    error.write(wire.output.tail());
+    frontend.refuse_login(error, wire.output.tail());
     _ = timeout(GOODBYE_TIMEOUT, wire.flush()).await;
 }

@@ -104,6 +104,7 @@ impl Client {
         loop {
             self.discard_input(0);
             let is_idle = matches!(self.session.transaction, Transaction::None) && !self.session.skipping;
+            self.watchdog.iter_mut().filter(|_| is_idle).for_each(|watchdog| watchdog.note_transaction_end());
             if is_idle && !signals.is_empty() {
                 self.between_transactions(signals)?;
             }

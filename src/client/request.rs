@@ -199,7 +199,7 @@ impl Client {
             if !is_free {
                 claim.pass_gates().await?;
             }
-            let pin = if pins { Some(Box::pin(pool.reserve_pin(arrival)).await?) } else { None };
+            let pin = if pins { Some(Box::pin(claim.reserve_pin()).await?) } else { None };
             Ok(Admitted::Lease(claim.lease(&settings).await?, pin))
         });
         if let Some(opening) = opening.filter(|opening| !opening.runs) {

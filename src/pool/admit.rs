@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::classes::{self, Class};
-use super::{Lease, Pool};
+use super::{Lease, Pin, Pool};
 use crate::admission::{Demand, OnOverload};
 use crate::protocol::PgError;
 use crate::session::Settings;
@@ -110,6 +110,11 @@ impl Claim<'_> {
             passed.map_err(|refusal| pool.refuse(refusal))?;
         }
         Ok(())
+    }
+
+    pub async fn reserve_pin(&self) -> Result<Pin, PgError> {
+        let Demand { deadline, on_overload, .. } = self.demand;
+        self.pool.reserve_pin_by(deadline, on_overload).await.map_err(|error| self.explain(error))
     }
 
     #[inline]

@@ -7,9 +7,8 @@ use std::time::{Duration, Instant};
 
 use metrics::{Counter, counter};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::timeout_at;
 
-use crate::admission::{Bucket, Gate, OnOverload, Refusal};
+use crate::admission::{Bucket, Gate, OnOverload, Refusal, WaitingRoom};
 use crate::config::ClassConfig;
 use crate::protocol::{PgError, code};
 use crate::sql::Sql;
@@ -24,7 +23,7 @@ pub struct Class {
     pub number: usize,
     pub config: ClassConfig,
     gate: Option<Gate>,
-    permits: Option<Arc<Semaphore>>,
+    permits: Option<(Arc<Semaphore>, WaitingRoom)>,
     matched: Counter,
     log: Bucket,
 }
@@ -34,9 +33,10 @@ impl Class {
         Self {
             number,
             gate: config.bucket.bucket().map(|rate| Gate::new(RATE, &config.name, rate, max_waiting)),
-            permits: config
-                .max_concurrency
-                .map(|most| Arc::new(Semaphore::new(most.get().min(Semaphore::MAX_PERMITS)))),
+            permits: config.max_concurrency.map(|most| {
+                let permits = Semaphore::new(most.get().min(Semaphore::MAX_PERMITS));
+                (Arc::new(permits), WaitingRoom::new(CONCURRENCY, &config.name, max_waiting))
+            }),
             matched: counter!("pgsluice_class_requests_total", "class" => config.name.clone()),
             log: Bucket::for_log(),
             config: config.clone(),
@@ -74,19 +74,17 @@ impl Class {
             Some(gate) if !is_impatient => gate.pass(deadline).await?,
             _ => {}
         }
-        let Some(permits) = self.permits.clone() else { return Ok(None) };
-        if is_impatient {
-            return permits.try_acquire_owned().map(Some).map_err(|_| Refusal::NoRoom(CONCURRENCY));
+        let Some((permits, room)) = &self.permits else { return Ok(None) };
+        match permits.clone().try_acquire_owned() {
+            Ok(permit) => Ok(Some(permit)),
+            Err(_) if is_impatient => Err(Refusal::NoRoom(CONCURRENCY)),
+            Err(_) => room.wait(permits.clone().acquire_owned(), deadline).await.map(Result::ok),
         }
-        timeout_at(deadline.into(), permits.acquire_owned())
-            .await
-            .map(Result::ok)
-            .map_err(|_| Refusal::WaitedTooLong(CONCURRENCY))
     }
 
     /// For a class that only reports: counts what it would have held back.
     fn observe(&self) -> Option<OwnedSemaphorePermit> {
-        let permit = self.permits.clone().map(Semaphore::try_acquire_owned);
+        let permit = self.permits.as_ref().map(|(permits, _)| permits.clone().try_acquire_owned());
         let over_rate = self.gate.as_ref().is_some_and(|gate| !gate.try_pass()).then_some(RATE);
         if let Some(rule) = over_rate.or(matches!(permit, Some(Err(_))).then_some(CONCURRENCY)) {
             counter!("pgsluice_class_would_hold_total", "class" => self.config.name.clone(), "rule" => rule)
@@ -104,6 +102,9 @@ impl Class {
             return error;
         }
         counter!("pgsluice_class_refused_total", "class" => self.config.name.clone()).increment(1);
+        if self.log.take(Instant::now()).is_ok() {
+            tracing::warn!(class = self.config.name, cause = %error.message(), "refused a request of a class");
+        }
         let message = format!("{} (class {})", error.message(), self.config.name);
         error.with(b'M', message).with(b'C', self.config.sqlstate.as_deref().unwrap_or(code::REFUSED))
     }
@@ -117,8 +118,9 @@ pub fn classify<'a>(
     held: &mut Vec<OwnedSemaphorePermit>,
 ) -> Option<&'a Class> {
     let hinted = sql.and_then(|sql| sql.hints.as_ref()?.class.as_deref());
-    let named = classes.iter().filter(|class| hinted.is_some_and(|name| class.config.name.eq_ignore_ascii_case(name)));
-    for class in named.chain(classes.iter().filter(|class| class.matches(application, sql))) {
+    let is_named = |class: &&Arc<Class>| hinted.is_some_and(|name| class.config.name.eq_ignore_ascii_case(name));
+    let matching = classes.iter().filter(|class| !is_named(class) && class.matches(application, sql));
+    for class in classes.iter().filter(is_named).chain(matching) {
         class.matched.increment(1);
         if !class.config.report_only {
             return Some(class);

@@ -47,8 +47,14 @@ impl Default for Greetings {
 
 impl Greetings {
     /// The next login must be put to the server.
-    pub fn revoke(&self) {
+    pub fn doubt(&self) {
         self.base.lock().iter_mut().for_each(|base| base.1 = None);
+    }
+
+    /// The server has refused the login, so no earlier answer may stand in during an outage.
+    pub fn revoke(&self) {
+        self.base.lock().take();
+        self.by_settings.clear();
     }
 
     fn is_younger_than(&self, age: Duration) -> bool {

@@ -8,14 +8,22 @@ use crate::protocol::{PgError, code};
 pub struct Headcount {
     /// Such as `user "app"`.
     whose: String,
+    rule: &'static str,
     most: usize,
     count: AtomicUsize,
 }
 
 impl Headcount {
-    pub fn new(whose: String, most: usize) -> Self {
-        Self { whose, most, count: AtomicUsize::new(0) }
+    pub fn new(whose: String, rule: &'static str, most: usize) -> Self {
+        Self { whose, rule, most, count: AtomicUsize::new(0) }
     }
+}
+
+/// Counts a refusal under one of the `max_clients` settings, and words it for the client.
+pub fn too_many_clients(rule: &'static str, whose: &str) -> PgError {
+    metrics::counter!("pgsluice_logins_refused_total", "reason" => "too_many_clients", "rule" => rule).increment(1);
+    PgError::fatal(code::TOO_MANY_CONNECTIONS, format_args!("too many clients for {whose}"))
+        .with_hint(format!("Retry later, or raise {rule}."))
 }
 
 impl Pool {
@@ -26,8 +34,7 @@ impl Pool {
             self.headcounts.iter().filter(|limit| limit.count.fetch_add(1, Relaxed) >= limit.most).collect();
         let Some(limit) = full.first() else { return Ok(()) };
         self.client_left();
-        let error = PgError::fatal(code::TOO_MANY_CONNECTIONS, format_args!("too many clients for {}", limit.whose));
-        Err(error.with_hint("Retry later, or raise its max_clients."))
+        Err(too_many_clients(limit.rule, &limit.whose))
     }
 
     pub fn client_left(&self) {

@@ -20,6 +20,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 pub use admit::Claim;
+pub use headcount::too_many_clients;
 pub use known_settings::{KnownSettings, SetOutcome};
 pub use lease::Lease;
 use lease::Pooled;
@@ -141,7 +142,7 @@ impl Pool {
     }
 
     pub fn statement_timed_out(&self) -> PgError {
-        metrics::counter!("pgsluice_timeouts_total", "rule" => "pool.statement_timeout").increment(1);
+        self.stats.timed_out("pool.statement_timeout");
         PgError::error(crate::protocol::code::CANCELLED, "canceling statement due to pool.statement_timeout")
     }
 
@@ -159,7 +160,7 @@ impl Pool {
     /// Leases a backend when the scheduler says so. A caller that stops waiting loses nothing.
     async fn lease(self: &Arc<Self>, demand: Demand, settings: &Settings) -> Result<Lease, PgError> {
         self.site.server.note_work();
-        let (now, arrival) = (Instant::now(), demand.arrival);
+        let now = Instant::now();
         let limit =
             if demand.on_overload == OnOverload::Wait { self.allowance(now).unwrap_or(0) } else { self.limit(now)? };
         let mut granted = None;
@@ -192,7 +193,7 @@ impl Pool {
             None => None,
         };
         let lease = lease.unwrap_or_else(|| Err(self.refuse(Refusal::WaitedTooLong(POOL_RULE))))?;
-        self.stats.waited(arrival.elapsed());
+        self.stats.waited(now.elapsed());
         Ok(lease)
     }
 

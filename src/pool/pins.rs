@@ -7,8 +7,10 @@ use std::time::Instant;
 use tokio::sync::{Mutex, Notify};
 
 use super::Pool;
-use crate::admission::Refusal;
+use crate::admission::{OnOverload, Refusal};
 use crate::protocol::PgError;
+
+const RULE: &str = "the limit on pinned backends";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PinReason {
@@ -55,8 +57,21 @@ pub struct Pin {
 impl Pool {
     /// For a statement that visibly pins: waits until that would leave a backend for everyone else.
     pub async fn reserve_pin(self: &Arc<Self>, arrival: Instant) -> Result<Pin, PgError> {
-        self.limit(arrival)?;
+        self.reserve_pin_by(self.deadline(arrival), OnOverload::Auto).await
+    }
+
+    pub(super) async fn reserve_pin_by(
+        self: &Arc<Self>,
+        deadline: Instant,
+        on_overload: OnOverload,
+    ) -> Result<Pin, PgError> {
+        if on_overload != OnOverload::Wait {
+            self.limit(Instant::now())?;
+        }
         let most = (self.config.pool.size.get() - 1).max(1);
+        if on_overload == OnOverload::Refuse && self.pins.count.load(SeqCst) >= most {
+            return Err(self.refuse(Refusal::NoRoom(RULE)));
+        }
         let wait = async {
             let _turn = self.pins.turn.lock().await;
             while self.pins.count.load(SeqCst) >= most {
@@ -64,8 +79,8 @@ impl Pool {
             }
             self.pin()
         };
-        let pin = tokio::time::timeout_at(self.deadline(arrival).into(), wait).await;
-        pin.map_err(|_| self.refuse(Refusal::WaitedTooLong("a backend that can be pinned")))
+        let pin = tokio::time::timeout_at(deadline.into(), wait).await;
+        pin.map_err(|_| self.refuse(Refusal::WaitedTooLong(RULE)))
     }
 
     /// For work that is admitted already, and so cannot be made to wait.

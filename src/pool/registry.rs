@@ -14,9 +14,9 @@ use super::{Pool, State, upkeep};
 use crate::admission::{Gate, Scheduler};
 use crate::backend::{Login, Secret};
 use crate::catalog::Catalog;
-use crate::config::{Config, Database, Mode, TransactionsConfig};
+use crate::config::{Config, Database, Mode, QueueConfig, TransactionsConfig};
 use crate::notify::Hub;
-use crate::server::{Server, ServerConfig, Service};
+use crate::server::{Budget, Server, ServerConfig, Service};
 use crate::sql::Shapes;
 
 /// One database on one server, for all of its users.
@@ -55,12 +55,12 @@ struct Known {
 
 impl Pools {
     pub fn new(config: Arc<Config>) -> Self {
-        let gate = |rule, scope: &String, bucket: &TransactionsConfig| {
-            let gate = Gate::new(rule, scope, bucket.bucket()?, config.admission.queue.max_length);
+        let gate = |rule, scope: &String, bucket: &TransactionsConfig, queue: &QueueConfig| {
+            let gate = Gate::new(rule, scope, bucket.bucket()?, queue.max_length);
             Some((scope.clone(), Arc::new(gate)))
         };
-        let headcount = |kind, name: &String, most: Option<NonZeroUsize>| {
-            Some((name.clone(), Arc::new(Headcount::new(format!("{kind} \"{name}\""), most?.get()))))
+        let headcount = |kind, rule, name: &String, most: Option<NonZeroUsize>| {
+            Some((name.clone(), Arc::new(Headcount::new(format!("{kind} \"{name}\""), rule, most?.get()))))
         };
         let (databases, users) = (config.databases.iter(), config.users.iter());
         Self {
@@ -72,22 +72,39 @@ impl Pools {
                 .collect(),
             database_headcounts: databases
                 .clone()
-                .filter_map(|(name, entry)| headcount("database", name, entry.max_clients))
+                .filter_map(|(name, entry)| {
+                    headcount("database", "the database's max_clients", name, entry.max_clients)
+                })
                 .collect(),
             user_headcounts: users
                 .clone()
-                .filter_map(|(name, entry)| headcount("user", name, entry.max_clients))
+                .filter_map(|(name, entry)| headcount("user", "the user's max_clients", name, entry.max_clients))
                 .collect(),
-            overall_gate: gate("admission.transactions", &String::new(), &config.admission.transactions)
-                .map(|gate| gate.1),
+            overall_gate: gate(
+                "admission.transactions",
+                &String::new(),
+                &config.admission.transactions,
+                &config.admission.queue,
+            )
+            .map(|gate| gate.1),
             database_gates: databases
                 .filter_map(|(name, entry)| {
-                    gate("the database's admission.transactions", name, &entry.admission.transactions)
+                    gate(
+                        "the database's admission.transactions",
+                        name,
+                        &entry.admission.transactions,
+                        &entry.admission.queue,
+                    )
                 })
                 .collect(),
             user_gates: users
                 .filter_map(|(name, entry)| {
-                    gate("the user's admission.transactions", name, &entry.admission.transactions)
+                    gate(
+                        "the user's admission.transactions",
+                        name,
+                        &entry.admission.transactions,
+                        &config.admission.queue,
+                    )
                 })
                 .collect(),
             known: Mutex::default(),
@@ -115,7 +132,7 @@ impl Pools {
             batches: Default::default(),
             config: entry.clone(),
             login: Arc::new(Login { user: user.into(), database: dbname.into(), secret }),
-            site: known.site(entry, dbname),
+            site: known.site(&self.config, entry, dbname),
             texts: Default::default(),
             known_settings: Default::default(),
             stats: Stats::new(entry_name, user),
@@ -160,19 +177,31 @@ impl Pools {
 }
 
 impl Known {
-    fn site(&mut self, entry: &Database, dbname: &str) -> Arc<Site> {
+    fn server(&mut self, all: &Config, config: ServerConfig) -> (Arc<Server>, Siblings) {
+        if let Some(known) = self.servers.iter().find(|(server, _)| server.config == config) {
+            return known.clone();
+        }
+        let (budget, siblings) = match self.servers.iter().find(|(server, _)| server.config.address == config.address) {
+            Some((server, siblings)) => (server.budget.clone(), siblings.clone()),
+            None => {
+                let here = all.databases.values().filter(|entry| ServerConfig::from(*entry).address == config.address);
+                let lowest = here.filter_map(|entry| entry.admission.server_budget.0).min();
+                (Budget::new(lowest.map(usize::from), &config.address.to_string()), Siblings::default())
+            }
+        };
+        let server = (Server::start(config, budget), siblings);
+        self.servers.push(server.clone());
+        server
+    }
+
+    fn site(&mut self, all: &Config, entry: &Database, dbname: &str) -> Arc<Site> {
         let config = ServerConfig::from(entry);
         self.sites.retain(|site| site.strong_count() > 0);
         let mut sites = self.sites.iter().filter_map(Weak::upgrade);
         if let Some(site) = sites.find(|site| site.dbname == dbname && site.server.config == config) {
             return site;
         }
-        let (server, siblings) =
-            self.servers.iter().find(|(server, _)| server.config == config).cloned().unwrap_or_else(|| {
-                let server = (Server::start(config), Siblings::default());
-                self.servers.push(server.clone());
-                server
-            });
+        let (server, siblings) = self.server(all, config);
         let service = Service::start(server.clone());
         let site = Arc::new(Site {
             catalog: Arc::new(Catalog::new(service.clone())),

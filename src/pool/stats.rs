@@ -12,7 +12,7 @@ use metrics::{Counter, Gauge, Histogram, Label, counter, gauge, histogram};
 use parking_lot::Mutex;
 
 use super::PinReason;
-use crate::admission::{Bucket, Refusal};
+use crate::admission::{Bucket, LONG_HOLD, POOL_RULE, Refusal};
 use crate::protocol::PgError;
 use crate::sql::Shape;
 
@@ -54,6 +54,8 @@ pub struct Stats {
     shapes: Mutex<HashSet<String>>,
     busiest: Mutex<Option<Arc<Shape>>>,
     refusal_log: Bucket,
+    wait_log: Bucket,
+    timeout_log: Bucket,
     pin_log: Bucket,
 }
 
@@ -82,6 +84,8 @@ impl Stats {
             shapes: Mutex::default(),
             busiest: Mutex::default(),
             refusal_log: Bucket::for_log(),
+            wait_log: Bucket::for_log(),
+            timeout_log: Bucket::for_log(),
             pin_log: Bucket::for_log(),
             labels,
         }
@@ -139,13 +143,29 @@ impl Stats {
         if wait >= NOTABLE_WAIT {
             self.waits.record(wait);
         }
+        if wait >= LONG_HOLD && self.wait_log.take(Instant::now()).is_ok() {
+            let ([database, user], busiest_shape) = (self.labels.each_ref().map(Label::value), self.busiest_shape());
+            tracing::info!(?database, ?user, busiest_shape, rule = POOL_RULE, ?wait, "held a request");
+        }
+    }
+
+    fn busiest_shape(&self) -> Option<String> {
+        self.busiest.lock().as_ref().map(|shape| shape.label())
+    }
+
+    pub fn timed_out(&self, rule: &'static str) {
+        counter!("pgsluice_timeouts_total", self.with([("rule", rule)])).increment(1);
+        if self.timeout_log.take(Instant::now()).is_ok() {
+            let [database, user] = self.labels.each_ref().map(Label::value);
+            tracing::warn!(?database, ?user, rule, "a client passed a time limit");
+        }
     }
 
     pub(super) fn refused(&self, refusal: Refusal) {
         counter!("pgsluice_refused_total", self.with(refusal.labels())).increment(1);
         if self.refusal_log.take(Instant::now()).is_ok() {
             let [database, user] = self.labels.each_ref().map(Label::value);
-            let busiest_shape = self.busiest.lock().as_ref().map(|shape| shape.label());
+            let busiest_shape = self.busiest_shape();
             tracing::warn!(?database, ?user, busiest_shape, cause = %PgError::from(refusal).message(), "refused a request");
         }
     }

@@ -185,7 +185,7 @@ impl Pool {
 
     /// Closes the idle backends, for a statement that needs the database to itself.
     pub(super) fn vacate(self: &Arc<Self>) {
-        self.greetings.revoke();
+        self.greetings.doubt();
         let mut state = self.state.lock();
         state.vacated_until = Some(Instant::now() + VACATE_FOR);
         for pooled in std::mem::take(&mut state.idle) {

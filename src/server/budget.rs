@@ -7,11 +7,14 @@ use metrics::{Gauge, gauge};
 
 /// Of what the server allows, a tenth is left for others, and never more than this.
 const MOST_LEFT_FOR_OTHERS: usize = 10;
+const MOST_SERVICES_WHEN_TIGHT: usize = 2;
 
 pub struct Budget {
     is_automatic: bool,
     limit: AtomicUsize,
     used: AtomicUsize,
+    /// Each open service connection holds a reference.
+    services: Arc<()>,
     limit_gauge: Gauge,
     used_gauge: Gauge,
 }
@@ -28,6 +31,7 @@ impl Budget {
             is_automatic: limit.is_none(),
             limit: AtomicUsize::new(limit.unwrap_or(usize::MAX)),
             used: AtomicUsize::new(0),
+            services: Arc::default(),
             limit_gauge,
             used_gauge: gauge!("pgsluice_server_connections", &labels),
         })
@@ -55,8 +59,14 @@ impl Budget {
         Place(self.clone())
     }
 
-    pub fn is_tight(&self) -> bool {
-        self.used.load(SeqCst) > self.limit.load(SeqCst) / 5 * 4
+    pub(super) fn count_service(&self) -> Arc<()> {
+        self.services.clone()
+    }
+
+    /// Idle service connections must not use up the budget, however many databases there are or however small it is.
+    pub(super) fn has_too_many_services(&self) -> bool {
+        let (limit, services) = (self.limit.load(SeqCst), Arc::strong_count(&self.services) - 1);
+        self.used.load(SeqCst) > limit / 5 * 4 && services > MOST_SERVICES_WHEN_TIGHT.min(limit / 2)
     }
 
     #[inline]

@@ -2,15 +2,17 @@
 
 mod budget;
 mod calls;
+mod checkers;
 mod monitor;
 mod service;
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-pub use budget::Place;
+pub use budget::{Budget, Place};
 pub use calls::Meter;
+use checkers::Checkers;
 use metrics::{Counter, counter};
 use parking_lot::Mutex;
 pub use service::{Identity, Service};
@@ -24,7 +26,8 @@ use crate::protocol::startup::FIRST_PID;
 /// A server that takes longer than this over a health check or a login is not well.
 const SLOW_CHECK: Duration = Duration::from_secs(1);
 
-/// The settings that belong to a server. Databases that agree on them share it.
+/// The settings that belong to a server. Databases that agree on them share it; those that do not still share
+/// its budget.
 #[derive(Clone, PartialEq)]
 pub struct ServerConfig {
     pub address: Address,
@@ -32,7 +35,6 @@ pub struct ServerConfig {
     connects: ConnectsConfig,
     backoff: BackoffConfig,
     retry_budget: f64,
-    budget: Option<usize>,
 }
 
 impl From<&Database> for ServerConfig {
@@ -43,16 +45,13 @@ impl From<&Database> for ServerConfig {
             connects: database.admission.connects.clone(),
             backoff: database.admission.backoff.clone(),
             retry_budget: database.admission.retry_budget,
-            budget: database.admission.server_budget.0.map(usize::from),
         }
     }
 }
 
 pub struct Server {
     pub config: ServerConfig,
-    pub budget: Arc<budget::Budget>,
-    /// Each open service connection holds a reference.
-    services: Arc<()>,
+    pub budget: Arc<Budget>,
     /// It is another pgsluice, to judge by the pids that it gives out.
     is_pooler: AtomicBool,
     connects: Option<Gate>,
@@ -63,15 +62,14 @@ pub struct Server {
     /// Work has arrived since the monitor last looked.
     is_busy: AtomicBool,
     calls: Arc<calls::Calls>,
-    /// Where health checks are made.
-    checked_through: Mutex<Weak<Service>>,
+    checkers: Checkers,
     connected: Counter,
     connect_failures: Counter,
     connect_retries: Counter,
 }
 
 impl Server {
-    pub fn start(config: ServerConfig) -> Arc<Self> {
+    pub fn start(config: ServerConfig, budget: Arc<Budget>) -> Arc<Self> {
         let (now, name) = (Instant::now(), config.address.to_string());
         let labels = [("server", name.clone())];
         let server = Arc::new(Self {
@@ -81,10 +79,9 @@ impl Server {
             is_closed: AtomicBool::new(true),
             is_busy: AtomicBool::new(false),
             is_pooler: AtomicBool::new(false),
-            services: Arc::default(),
-            budget: budget::Budget::new(config.budget, &name),
+            budget,
             calls: Arc::new(calls::Calls::new(config.breaker.slow_call.0, now)),
-            checked_through: Mutex::default(),
+            checkers: Checkers::default(),
             connected: counter!("pgsluice_connects_total", &labels),
             connect_failures: counter!("pgsluice_connect_failures_total", &labels),
             connect_retries: counter!("pgsluice_connect_retries_total", &labels),

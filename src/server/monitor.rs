@@ -65,10 +65,12 @@ async fn check_health(server: &Server) {
         if server.is_busy.swap(false, Relaxed) {
             last_work = Some(Instant::now());
         }
-        let service = server.checked_through.lock().upgrade();
         let is_wanted = !server.is_available() || last_work.is_some_and(|at| at.elapsed() < QUIET_AFTER);
-        if let Some(service) = service.filter(|_| is_wanted) {
-            service.check_health().await;
+        match server.checkers.latest() {
+            Some((service, login)) if is_wanted => service.check_health(&login).await,
+            // With nobody to probe as, only clients' work can show that the server is back.
+            None if server.share(Instant::now()).is_err() => server.breaker.lock().check_passed(Instant::now()),
+            _ => {}
         }
         failures = if server.is_available() { 0 } else { failures.saturating_add(1) };
     }

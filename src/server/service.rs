@@ -13,7 +13,6 @@ use super::{Place, Server};
 use crate::backend::{Backend, Failure, Login, Outcome};
 
 const ERRAND_TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_WHEN_TIGHT: usize = 2;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Who an errand must be run as.
@@ -36,8 +35,6 @@ struct Connection {
 pub struct Service {
     pub server: Arc<Server>,
     slot: Mutex<Option<Connection>>,
-    /// The login for health checks: the last one that was not refused.
-    login: parking_lot::Mutex<Option<Arc<Login>>>,
 }
 
 /// The use of the service connection. Dropping it in mid-query closes the connection.
@@ -50,15 +47,14 @@ pub struct Errand<'a> {
 
 impl Service {
     pub fn start(server: Arc<Server>) -> Arc<Self> {
-        let service = Arc::new(Self { server, slot: Mutex::default(), login: Default::default() });
+        let service = Arc::new(Self { server, slot: Mutex::default() });
         tokio::spawn(close_when_idle(Arc::downgrade(&service)));
         service
     }
 
     /// Makes this the way that the server's health is checked.
     pub fn check_as(self: &Arc<Self>, login: &Arc<Login>) {
-        *self.login.lock() = Some(login.clone());
-        *self.server.checked_through.lock() = Arc::downgrade(self);
+        self.server.checkers.add(self, login);
     }
 
     pub async fn errand(self: &Arc<Self>, login: &Arc<Login>, identity: Identity) -> Result<Errand<'_>, Failure> {
@@ -84,12 +80,11 @@ impl Service {
         }
         if connection.is_none() {
             self.server.pace_connect(0).await;
-            let (place, _counted) = (self.server.budget.take(), self.server.services.clone());
+            let (place, _counted) = (self.server.budget.take(), self.server.budget.count_service());
+            self.check_as(login);
             let connected = self.server.connect(login, &[]).await;
             if connected.as_ref().is_err_and(|failure| failure.refusal().is_some()) {
-                self.login.lock().take_if(|known| Arc::ptr_eq(known, login));
-            } else {
-                self.check_as(login);
+                self.server.checkers.remove_login(login);
             }
             connection =
                 Some(Connection { backend: connected?, login: login.clone(), used: Instant::now(), place, _counted });
@@ -98,10 +93,9 @@ impl Service {
     }
 
     /// An errand that is under way is a health check already.
-    pub(super) async fn check_health(self: &Arc<Self>) {
-        let login = self.login.lock().clone();
-        if let (Ok(slot), Some(login)) = (self.slot.try_lock(), login)
-            && let Ok(mut errand) = self.open(slot, &login, Identity::Anyone).await
+    pub(super) async fn check_health(self: &Arc<Self>, login: &Arc<Login>) {
+        if let Ok(slot) = self.slot.try_lock()
+            && let Ok(mut errand) = self.open(slot, login, Identity::Anyone).await
         {
             let suspects = self.server.calls.suspects();
             let pids: Vec<_> = suspects.iter().map(i32::to_string).collect();
@@ -120,7 +114,7 @@ impl Service {
     /// Closes the connection, and makes no health checks here until a pool connects again.
     pub async fn vacate(&self) {
         let mut slot = self.slot.lock().await;
-        self.login.lock().take();
+        self.server.checkers.remove_service(self);
         if let Some(connection) = slot.take() {
             connection.backend.close(true).await;
         }
@@ -160,9 +154,7 @@ impl Errand<'_> {
 
 impl Drop for Errand<'_> {
     fn drop(&mut self) {
-        // With many databases, their idle service connections must not use up the budget.
-        let is_in_the_way =
-            self.server.budget.is_tight() && Arc::strong_count(&self.server.services) > MAX_WHEN_TIGHT + 1;
+        let is_in_the_way = self.server.budget.has_too_many_services();
         if let Some(connection) = self.connection.take_if(|_| is_in_the_way && self.is_at_rest) {
             tokio::spawn(async move { (connection.backend.close(true).await, connection.place) });
         }

@@ -181,6 +181,7 @@ impl Relay<'_> {
             session.statements.unnamed = None;
         }
         if self.status == Status::Idle {
+            self.client.watchdog.iter_mut().for_each(|watchdog| watchdog.note_transaction_end());
             // Those of a later group in the pipeline live on.
             if self.ledger.is_empty() && !self.ledger.is_unsynced() {
                 self.portals.clear();

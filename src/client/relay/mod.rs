@@ -233,7 +233,11 @@ impl<'a> Relay<'a> {
             false => Activity::Running(self.flow.answered),
         };
         match self.client.poll_limits(cx, activity) {
-            Some(error) if error.is_fatal() => Err(Exit::Fatal(error)),
+            Some(error) if error.is_fatal() => {
+                // The client is told that its work was ended, so even DDL must not go on to commit.
+                self.flow.must_finish = false;
+                Err(Exit::Fatal(error))
+            }
             Some(_) => {
                 self.cancel();
                 Ok(true)
