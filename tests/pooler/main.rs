@@ -4,6 +4,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod admission;
 mod connections;
 mod crowd;
 mod departures;

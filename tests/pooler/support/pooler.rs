@@ -22,10 +22,15 @@ pub struct Pooler {
 impl Pooler {
     /// `settings` need no `listen` or `http`. `name` is the user and the database that `connect` asks for.
     pub fn start(settings: &str, name: &str) -> Self {
+        Self::start_with(Command::new(env!("CARGO_BIN_EXE_pgsluice")), settings, name)
+    }
+
+    /// `program` must become pgsluice, with the arguments that are added to it.
+    pub fn start_with(mut program: Command, settings: &str, name: &str) -> Self {
         let folder = tempfile::tempdir_in("/tmp").unwrap();
         let file = folder.path().join("pgsluice.yaml");
         fs::write(&file, settings).unwrap();
-        let process = Command::new(env!("CARGO_BIN_EXE_pgsluice"))
+        let process = program
             .args(["--http", "127.0.0.1:0", "--listen", "127.0.0.1:0", "--listen"])
             .args([folder.path(), &file])
             .stderr(File::create(folder.path().join("log")).unwrap())
