@@ -75,23 +75,30 @@ function last_insert_id_with_a_trigger(PDO $pdo, int $client): void
     same($pdo->lastInsertId(), $pdo->lastInsertId('log_id_seq'));
 }
 
-function checkLinks(PDO $pdo, int $client, string $call): void
+// Inserts a parent, and gives its id and a function that inserts a child whose parent is `$call`.
+function parentAndLink(PDO $pdo, int $client, string $call): array
 {
-    for ($n = 0; $n < 10; $n++) {
-        $pdo->exec("INSERT INTO items (client, n) VALUES ($client, $n)");
-        $parent = (int) $pdo->lastInsertId();
-        same($parent, $pdo->query("INSERT INTO links (parent) VALUES ($call) RETURNING parent")->fetchColumn());
-    }
+    $pdo->exec("INSERT INTO items (client, n) VALUES ($client, 0)");
+    $link = fn() => $pdo->query("INSERT INTO links (parent) VALUES ($call) RETURNING parent")->fetchColumn();
+    return [(int) $pdo->lastInsertId(), $link];
 }
 
 function currval_inside_the_next_insert(PDO $pdo, int $client): void
 {
-    checkLinks($pdo, $client, "currval('items_id_seq')");
+    for ($n = 0; $n < 10; $n++) {
+        [$parent, $link] = parentAndLink($pdo, $client, "currval('items_id_seq')");
+        same($parent, $link());
+    }
 }
 
-function lastval_inside_the_next_insert(PDO $pdo, int $client): void
+// A known difference: PostgreSQL gives the parent's id.
+function lastval_inside_the_next_insert_fails_rather_than_misleads(PDO $pdo, int $client): void
 {
-    checkLinks($pdo, $client, 'lastval()');
+    for ($n = 0; $n < 10; $n++) {
+        [, $link] = parentAndLink($pdo, $client, 'lastval()');
+        same('55000', sqlstateOf($link));
+    }
+    same(0, $pdo->query('SELECT count(*) FROM links')->fetchColumn());
 }
 
 function scrolling_cursors(PDO $pdo, int $client): void

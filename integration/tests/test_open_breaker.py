@@ -23,24 +23,27 @@ BREAKER_CLOSED = 0
 
 
 @pytest.fixture
-def pooler_settings() -> str:
+def pooler_settings(program: str) -> str:
+    # Django's health check is `SELECT 1`, which is otherwise a real query.
+    more = ", answer_select_1: true" if program == "django" else ""
     # A request that queued would outlast the test, so failing fast needs no stopwatch.
-    return "breaker: {trip_after: 1s}\nadmission: {queue: {max_wait: 1h}}"
+    return f"breaker: {{trip_after: 1s{more}}}\nadmission: {{queue: {{max_wait: 1h}}}}"
 
 
-@pytest.fixture(params=PROGRAMS)
-def request_on_each_connection(db: Database, request: pytest.FixtureRequest) -> Iterator[Callable[[], set[str]]]:
+@pytest.fixture
+def request_on_each_connection(db: Database, program: str) -> Iterator[Callable[[], set[str]]]:
     def outcomes() -> set[str]:
         print(file=app.stdin, flush=True)
         return {app.stdout.readline().strip() for _ in range(CLIENTS)}
 
     db.execute("CREATE TABLE answer AS SELECT 'served' AS word")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(PROGRAMS[request.param], env=db.environment(), **pipes) as app:
+    with subprocess.Popen(PROGRAMS[program], env=db.environment(), **pipes) as app:
         yield outcomes
         app.kill()
 
 
+@pytest.mark.parametrize("program", PROGRAMS)
 def test_a_pool_fails_fast_keeps_its_connections_and_recovers(
     db: Database, postgres: Postgres, pooler: Pooler, request_on_each_connection: Callable[[], set[str]]
 ) -> None:

@@ -37,7 +37,7 @@ def test_sqlx(db: Database, scenario: str) -> None:
         "last_insert_id_of_a_sequence",
         "last_insert_id_with_a_trigger",
         "currval_inside_the_next_insert",
-        "lastval_inside_the_next_insert",
+        "lastval_inside_the_next_insert_fails_rather_than_misleads",
         "scrolling_cursors",
     ],
 )
