@@ -1,11 +1,15 @@
 //! What operators see: `/metrics`, `/healthz` and `/readyz`.
 
+mod listener;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use axum::Router;
 use axum::http::{StatusCode, header};
+use axum::middleware::map_response;
+use axum::response::Response;
 use axum::routing::get;
 use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
 use tokio::net::TcpListener;
@@ -42,6 +46,8 @@ pub async fn serve_http(
     let routes = Router::new()
         .route("/metrics", get(async move || ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], metrics.render())))
         .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(ready));
-    axum::serve(listener, routes).await
+        .route("/readyz", get(ready))
+        // A connection that was kept could reach the end of its life in mid-answer.
+        .layer(map_response(async |response: Response| ([(header::CONNECTION, "close")], response)));
+    axum::serve(listener::Bounded::new(listener), routes).await
 }

@@ -30,12 +30,7 @@ pub(super) async fn log_in(mut wire: Wire, mut seat: Seat) {
     let (pool, greeting) = match Box::pin(admit(&mut wire, &mut seat, &startup)).await {
         Ok(admitted) => admitted,
         Err(Failure::Io(_)) => return,
-        Err(Failure::Server(error)) => {
-            if error.is(code::INVALID_PASSWORD) || error.is(code::UNKNOWN_DATABASE) {
-                seat.frontend.pools.forget_if_unused(&startup.database, &startup.user);
-            }
-            return refuse(wire, &seat.frontend, &error).await;
-        }
+        Err(Failure::Server(error)) => return refuse(wire, &seat.frontend, &error).await,
     };
     let mailbox = match seat.register(&pool, startup.cancel_secret_len()) {
         Ok(mailbox) => mailbox,

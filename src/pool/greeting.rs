@@ -57,6 +57,11 @@ impl Greetings {
         self.by_settings.clear();
     }
 
+    /// Whether the server's last word on the login was yes.
+    pub fn is_accepted(&self) -> bool {
+        self.base.lock().is_some()
+    }
+
     fn is_younger_than(&self, age: Duration) -> bool {
         self.base.lock().as_ref().and_then(|base| base.1).is_some_and(|at| at.elapsed() < age)
     }
@@ -132,6 +137,7 @@ impl Pool {
                     _ => break None,
                 }
             };
+            asking.abort();
             match (answer, fallback) {
                 (Some(Ok(Some(greeting))), _) => return Ok(greeting),
                 (Some(Err(failure)), _) if failure.refusal().is_some() => return Err(failure.into_fatal()),
@@ -142,7 +148,6 @@ impl Pool {
                 }
                 _ => failures += 1,
             }
-            asking.abort();
         }
     }
 

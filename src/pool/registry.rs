@@ -124,6 +124,8 @@ impl Pools {
         let gates = [self.user_gates.get(user), self.database_gates.get(entry_name), self.overall_gate.as_ref()];
         let headcounts = [self.user_headcounts.get(user), self.database_headcounts.get(entry_name)];
         let is_adaptive = entry.admission.adaptive && entry.pool.mode != Mode::Session;
+        // Endless wrong database names must cost nothing.
+        known.pools.retain(|(name, _), pool| self.config.databases.contains_key(name) || is_used(pool));
         known.pools_made += 1;
         let pool = Arc::new(Pool {
             id: known.pools_made,
@@ -151,16 +153,6 @@ impl Pools {
         Some(pool)
     }
 
-    /// Forgets a pool that no login has ever got into, so that endless wrong database names cost nothing.
-    pub fn forget_if_unused(&self, database: &str, user: &str) {
-        let key = (database.to_string(), user.to_string());
-        let mut known = self.known.lock();
-        let is_unused = |pool: &Arc<Pool>| Arc::strong_count(pool) == 1 && pool.state.lock().open == 0;
-        if known.pools.get(&key).is_some_and(is_unused) && !self.config.databases.contains_key(database) {
-            known.pools.remove(&key);
-        }
-    }
-
     /// Closes our idle connections to these databases on a server.
     pub async fn vacate(&self, server: &Server, dbnames: &[Vec<u8>]) {
         let is_named = |site: &Site| {
@@ -176,20 +168,29 @@ impl Pools {
     }
 }
 
+fn is_used(pool: &Arc<Pool>) -> bool {
+    Arc::strong_count(pool) > 1 || pool.greetings.is_accepted() || pool.state.lock().open > 0
+}
+
 impl Known {
     fn server(&mut self, all: &Config, config: ServerConfig) -> (Arc<Server>, Siblings) {
         if let Some(known) = self.servers.iter().find(|(server, _)| server.config == config) {
             return known.clone();
         }
+        let here = all.databases.iter().filter(|(_, entry)| ServerConfig::from(*entry).address == config.address);
+        // A second breaker for one address must not write to the first one's metrics.
+        let name = match here.clone().enumerate().find(|(_, (_, entry))| ServerConfig::from(*entry) == config) {
+            Some((1.., (database, _))) => format!("{} ({database})", config.address),
+            _ => config.address.to_string(),
+        };
         let (budget, siblings) = match self.servers.iter().find(|(server, _)| server.config.address == config.address) {
             Some((server, siblings)) => (server.budget.clone(), siblings.clone()),
             None => {
-                let here = all.databases.values().filter(|entry| ServerConfig::from(*entry).address == config.address);
-                let lowest = here.filter_map(|entry| entry.admission.server_budget.0).min();
+                let lowest = here.filter_map(|(_, entry)| entry.admission.server_budget.0).min();
                 (Budget::new(lowest.map(usize::from), &config.address.to_string()), Siblings::default())
             }
         };
-        let server = (Server::start(config, budget), siblings);
+        let server = (Server::start(config, name, budget), siblings);
         self.servers.push(server.clone());
         server
     }

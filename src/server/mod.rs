@@ -51,6 +51,8 @@ impl From<&Database> for ServerConfig {
 
 pub struct Server {
     pub config: ServerConfig,
+    /// In metrics and logs.
+    name: String,
     pub budget: Arc<Budget>,
     /// It is another pgsluice, to judge by the pids that it gives out.
     is_pooler: AtomicBool,
@@ -69,8 +71,8 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn start(config: ServerConfig, budget: Arc<Budget>) -> Arc<Self> {
-        let (now, name) = (Instant::now(), config.address.to_string());
+    pub fn start(config: ServerConfig, name: String, budget: Arc<Budget>) -> Arc<Self> {
+        let now = Instant::now();
         let labels = [("server", name.clone())];
         let server = Arc::new(Self {
             connects: config.connects.bucket().map(|rate| Gate::new("admission.connects", &name, rate, usize::MAX)),
@@ -86,6 +88,7 @@ impl Server {
             connect_failures: counter!("pgsluice_connect_failures_total", &labels),
             connect_retries: counter!("pgsluice_connect_retries_total", &labels),
             config,
+            name,
         });
         tokio::spawn(monitor::watch(server.clone()));
         server

@@ -20,11 +20,12 @@ pub async fn watch(server: Arc<Server>) {
 }
 
 async fn drive_breaker(server: &Server) {
-    let address = &server.config.address;
-    let labels = [("server", address.to_string())];
+    let address = &server.name;
+    let labels = [("server", address.clone())];
     let (state_gauge, trips) =
         (gauge!("pgsluice_breaker_state", &labels), counter!("pgsluice_breaker_trips_total", &labels));
     let up = gauge!("pgsluice_server_up", &labels);
+    up.set(1);
     let mut before = BreakerState::Closed;
     loop {
         sleep(TICK).await;

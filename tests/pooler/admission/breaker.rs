@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::*;
-use crate::support::{DEADLINE, Postgres, eventually, setup};
+use crate::support::{DEADLINE, Endpoint, Postgres, eventually, setup};
 
 const STATE: &str = "pgsluice_breaker_state";
 const TRIPS: &str = "pgsluice_breaker_trips_total";
@@ -61,6 +61,8 @@ fn an_outage_refuses_work_but_not_logins_pings_or_a_class_that_waits() {
     pooler.connect().run(WORK);
     database.server.stop("fast");
     pooler.await_metric(STATE, 2);
+    pooler.await_metric("pgsluice_backends", 0);
+    assert!(Endpoint { password: "wrong".into(), ..pooler.endpoint() }.try_connect().is_err());
     let mut client = pooler.endpoint().with("application_name", "new").connect();
     ["", ";", "BEGIN", ";", "ROLLBACK", "SET work_mem = '5MB'"].into_iter().for_each(|sql| _ = client.run(sql));
     assert_refused(&client.query("SELECT 1"), "the breaker is open");

@@ -1,5 +1,7 @@
 //! Who gets in, and how many.
 
+use std::net::TcpStream;
+
 use rustix::process::Signal;
 
 use super::*;
@@ -37,10 +39,9 @@ fn a_revoked_login_stays_out_during_an_outage() {
     let pooler = database.pooler("pool: {max_lifetime: 100ms}\nbreaker: {trip_after: 300ms}");
     let mut client = pooler.connect();
     database.superuser().run(&format!("ALTER ROLE {} NOLOGIN", database.name));
-    eventually("the backends are gone", || {
+    eventually("a new backend is refused", || {
         client.send(&[query(WORK)]);
-        let first = client.receive();
-        first.tag == b'E' || client.until(b'Z').0.is_empty()
+        std::iter::repeat_with(|| client.receive().tag).find(|tag| b"EZ".contains(tag)) == Some(b'E')
     });
     assert!(refusal(&pooler.endpoint()).contains("28000"));
     database.server.stop("fast");
@@ -104,10 +105,12 @@ fn clients_cannot_take_the_descriptors_that_backends_and_cancels_need() {
     let mut clients: Vec<_> = (0..128).map_while(|_| pooler.endpoint().try_connect().ok()).collect();
     assert!(refusal(&pooler.endpoint()).contains("53300"));
     let barrier = Barrier::raise(&database);
+    let silent: Vec<_> = (0..100).map(|_| TcpStream::connect(("127.0.0.1", pooler.http_port)).unwrap()).collect();
     let mut working: Vec<_> = clients.drain(..5).map(|client| barrier.block(client)).collect();
     working[0].cancel();
     assert_eq!(working[0].until(b'Z').sqlstate(), "57014");
-    assert_eq!(pooler.metric("pgsluice_server_up"), 1.0);
+    drop(silent);
+    assert_eq!(pooler.metric("pgsluice_connect_failures_total"), 0.0);
     pooler.signal(Signal::QUIT);
     assert!(pooler.await_exit().success());
 }
