@@ -4,9 +4,11 @@
 //! refers to by name is borrowed: it is put on the backend under its own name until the lease ends.
 
 use std::sync::{Arc, LazyLock};
+use std::time::Instant;
 
 use foldhash::HashMap;
 
+use crate::protocol::Description;
 use crate::session::{Prepared, Text};
 
 const MAX_SLOTS: usize = 1000;
@@ -48,6 +50,7 @@ struct Slot {
     /// The statement that it was parsed for, which has its description.
     holder: Arc<Prepared>,
     used: u64,
+    made_at: Instant,
 }
 
 #[derive(Default)]
@@ -87,13 +90,21 @@ impl ServerStatements {
         self.text_bytes += key.text.text.len();
         self.has_private |= key.private.is_some();
         let name = SlotName::new(self.made);
-        self.slots.insert(key, Slot { name, holder, used: self.uses });
+        self.slots.insert(key, Slot { name, holder, used: self.uses, made_at: Instant::now() });
         name
     }
 
     /// Forgets a slot whose Parse failed, or that turned out to be of no use.
     pub fn withdraw(&mut self, key: &SlotKey, name: SlotName) {
         if self.slots.get(key).is_some_and(|slot| slot.name == name) {
+            self.evict(key);
+        }
+    }
+
+    /// Forgets the slot under this key, unless it was made since then and has exactly this description.
+    pub fn expire(&mut self, key: &SlotKey, since: Instant, description: &Description) {
+        let is_current = |slot: &Slot| slot.made_at >= since && slot.holder.description.get() == Some(description);
+        if !self.slots.get(key).is_none_or(is_current) {
             self.evict(key);
         }
     }

@@ -3,31 +3,37 @@
 //! A merged read joins only an execution that has not been sent, so it is never stale. A cached one is never older
 //! than its `ttl` and `stale`, nor than its client's own last write.
 
+mod bypass;
 mod flights;
 mod key;
 mod lifetime;
+mod tiers;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use flights::{Flights, Leader, Role};
+pub use bypass::Bypass;
+use flights::{Flights, Leader, Outcome, Role, Sent};
 use key::Key;
 pub use lifetime::Policy;
 use lifetime::{Freshness, Lifetime};
 use metrics::{Counter, Gauge, counter, gauge};
+use tiers::Tiers;
+use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
 
 use crate::admission::Bucket;
 use crate::config::CacheConfig;
 use crate::pool::{Claim, Lease, Pool, Read, Reply};
 use crate::protocol::PgError;
 use crate::session::Settings;
-use crate::sql::Sql;
+use crate::sql::{Kind, Sql};
 
 /// The largest result that merged reads share.
 const MAX_MERGED_REPLY: usize = 4 << 20;
-/// After this many executions that were lost with their leader or their backend, a reader goes alone.
-const MAX_TRIES: usize = 8;
+/// After this many executions that were lost with their backend, a reader goes alone.
+const MAX_LOSSES: usize = 3;
 const ENTRY_OVERHEAD: usize = 256;
 
 struct Entry {
@@ -71,12 +77,29 @@ pub struct Wanted {
     pub policy: Option<Policy>,
     /// The reader must see every commit before this.
     pub not_before: Option<Instant>,
+    /// The reader is in a transaction, where it can go on with a suspended portal.
+    pub keeps_portal: bool,
 }
 
 pub enum Fetched {
     Reply(Arc<Reply>),
     /// Nobody else wants it, so the reader runs it as any other request.
     Alone(Lease),
+}
+
+/// A reader's way to a backend.
+struct Turn<'a, 'pool> {
+    claim: &'a mut Claim<'pool>,
+    needs_token: bool,
+}
+
+impl Turn<'_, '_> {
+    async fn lease(&mut self, settings: &Settings) -> Result<Lease, PgError> {
+        if std::mem::take(&mut self.needs_token) {
+            self.claim.pass_gates().await?;
+        }
+        self.claim.lease(settings).await
+    }
 }
 
 impl Cache {
@@ -106,15 +129,17 @@ impl Cache {
         })
     }
 
-    /// What a statement's hint, or else the first rule that matches it, asks for.
+    /// What the hint of a statement that is about to run asks for, or else the first rule that matches it.
     #[inline]
     pub fn policy(&self, sql: &Sql) -> Option<Policy> {
         let hints = sql.hints.as_deref();
-        if hints.is_some_and(|hints| hints.is_flawed) {
-            self.bypassed(sql, "hint_not_understood");
+        if hints.is_some_and(|hints| hints.is_flawed || (hints.stale.is_some() && hints.ttl.is_none())) {
+            self.bypassed(sql, Bypass::HintNotUnderstood);
         }
         let (ttl, stale) = match hints.and_then(|hints| Some((hints.ttl?, hints.stale.unwrap_or_default()))) {
             Some(hinted) => hinted,
+            // A rule also matches the writes to its table, which ask for nothing.
+            None if sql.shape.kind != Kind::Read => return None,
             None => self
                 .config
                 .rules
@@ -123,31 +148,33 @@ impl Cache {
                 .map(|rule| (rule.ttl, rule.stale))?,
         };
         let most = self.config.max_ttl;
-        (!ttl.is_zero()).then_some(Policy { ttl: ttl.min(most), stale: stale.min(most) })
+        Some(Policy { ttl: ttl.min(most), stale: stale.min(most) }).filter(|policy| !policy.ttl.is_zero())
     }
 
     /// Tells the operator why a statement that asked for the cache did not get it.
-    pub fn bypassed(&self, sql: &Sql, reason: &'static str) {
+    pub fn bypassed(&self, sql: &Sql, reason: Bypass) {
+        let reason = reason.label();
         counter!("pgsluice_cache_bypassed_total", "reason" => reason).increment(1);
         if self.log.take(Instant::now()).is_ok() {
             tracing::info!(reason, shape = ?sql.shape.label(), "a statement was not cached");
         }
     }
 
-    /// Drops a pool's entries. Fills that are under way are not kept either.
+    /// Ends the use of every entry of a pool's database. Fills that are under way are not kept either.
     pub fn drop_entries(&self, pool: &Pool) {
         pool.site.catalog.invalidate();
         self.entries.retain(|key, _| key.pool != pool.id);
+        self.bytes.set(self.entries.weight() as f64);
     }
 
-    /// An entry that the reader may be given. Starts its refresh if that is due.
-    pub fn look_up(self: &Arc<Self>, wanted: &Wanted, now: Instant) -> Option<Arc<Reply>> {
+    /// An entry that the reader may be given. Starts its refresh if that is due, and `may_run`.
+    pub fn look_up(self: &Arc<Self>, wanted: &Wanted, may_run: bool) -> Option<Arc<Reply>> {
         let key = Key::new(&wanted.pool, &wanted.settings, &wanted.read);
         let is_current = |entry: &Arc<Entry>| {
             Some(entry.as_of) >= wanted.not_before && entry.lifetime.sent >= wanted.pool.site.catalog.changed_at()
         };
         let entry = self.entries.get(&key).filter(is_current)?;
-        let freshness = entry.lifetime.freshness(now, rand::random);
+        let freshness = entry.lifetime.freshness(Instant::now(), rand::random);
         let is_due = match freshness {
             Freshness::Unusable => return None,
             Freshness::Stale => true,
@@ -155,7 +182,7 @@ impl Cache {
             Freshness::Fresh => false,
         };
         (if freshness == Freshness::Stale { &self.stale_hits } else { &self.hits }).increment(1);
-        if is_due && wanted.pool.site.server.is_available() && !entry.is_refreshing.swap(true, Relaxed) {
+        if is_due && may_run && wanted.pool.site.server.is_available() && !entry.is_refreshing.swap(true, Relaxed) {
             tokio::spawn(self.clone().refresh(wanted.clone(), entry.clone()));
         }
         Some(entry.reply.clone())
@@ -164,68 +191,89 @@ impl Cache {
     async fn refresh(self: Arc<Self>, wanted: Wanted, old: Arc<Entry>) {
         const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(500);
         self.refreshes.increment(1);
-        if !self.fill(&wanted).await {
-            tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+        // Any later, its result would be too old to keep. It still goes on for clients that wait for it.
+        let limit = wanted.policy.map_or(Duration::ZERO, |policy| policy.ttl + policy.stale);
+        if timeout(limit, self.fill(&wanted)).await != Ok(true) {
+            sleep(PAUSE_AFTER_FAILURE).await;
             old.is_refreshing.store(false, Relaxed);
         }
     }
 
-    /// Runs a read at low priority, for no client. Returns whether it succeeded.
+    /// Runs a read at low priority, for no client. Returns whether its result was kept.
     pub async fn fill(self: &Arc<Self>, wanted: &Wanted) -> bool {
-        let mut claim = wanted.pool.claim(Some(&wanted.sql), &wanted.settings, Instant::now());
-        let class = claim.class_number();
-        claim = claim.in_background();
-        matches!(self.share(wanted, &mut claim, class, true).await, Ok(Fetched::Reply(reply)) if !reply.is_error)
+        let claim = wanted.pool.claim(Some(&wanted.sql), &wanted.settings, Instant::now());
+        let (class, turn) = (claim.class_number(), &mut Turn { claim: &mut claim.in_background(), needs_token: true });
+        matches!(self.share(wanted, turn, class).await, Ok(Ok(Fetched::Reply(reply))) if self.flaw(&reply).is_none())
     }
 
     /// Gets a read's result from an execution that others share, or else a backend to run it on.
-    /// Only a leader takes tokens, and only if `needs_token`.
-    pub async fn fetch(
-        self: &Arc<Self>,
-        wanted: &Wanted,
-        claim: &mut Claim<'_>,
-        needs_token: bool,
-    ) -> Result<Fetched, PgError> {
-        self.misses.increment(wanted.policy.is_some().into());
-        self.share(wanted, claim, claim.class_number(), needs_token).await
+    pub async fn fetch(self: &Arc<Self>, wanted: &Wanted, claim: &mut Claim<'_>) -> Result<Fetched, PgError> {
+        let is_cached = wanted.policy.is_some();
+        // A merged read is a transaction like any other. Of the readers of a cached one, only the one that fills pays.
+        if is_cached {
+            self.misses.increment(1)
+        } else {
+            claim.pass_gates().await?
+        }
+        let (class, turn) = (claim.class_number(), &mut Turn { claim, needs_token: is_cached });
+        let shared = self.share(wanted, turn, class).await?;
+        let flaw = match &shared {
+            Ok(Fetched::Reply(reply)) => self.flaw(reply),
+            other => other.as_ref().err().copied(),
+        };
+        flaw.filter(|_| is_cached).into_iter().for_each(|reason| self.bypassed(&wanted.sql, reason));
+        match shared {
+            Ok(Fetched::Reply(reply)) if !(reply.is_partial && wanted.keeps_portal) => Ok(Fetched::Reply(reply)),
+            Ok(alone @ Fetched::Alone(_)) => Ok(alone),
+            _ => turn.lease(&wanted.settings).await.map(Fetched::Alone),
+        }
     }
 
+    /// Why a reply cannot be kept.
+    fn flaw(&self, reply: &Reply) -> Option<Bypass> {
+        let is_too_large = reply.messages.len() > self.config.max_entry_size;
+        [
+            (reply.is_error, Bypass::Error),
+            (reply.is_partial, Bypass::PartialResult),
+            (is_too_large, Bypass::ResultTooLarge),
+        ]
+        .into_iter()
+        .find_map(|(applies, reason)| applies.then_some(reason))
+    }
+
+    /// Leads or follows an execution. The inner error says why there is none to share.
     async fn share(
         self: &Arc<Self>,
         wanted: &Wanted,
-        claim: &mut Claim<'_>,
+        turn: &mut Turn<'_, '_>,
         class: usize,
-        mut needs_token: bool,
-    ) -> Result<Fetched, PgError> {
-        let key = Key::new(&wanted.pool, &wanted.settings, &wanted.read);
-        let mut lease = async || {
-            if std::mem::take(&mut needs_token) {
-                claim.pass_gates().await?;
-            }
-            claim.lease(&wanted.settings).await
-        };
-        for _ in 0..MAX_TRIES {
-            let outcome = match self.flights.join(&key, class, wanted.joins_fills_sent_after()) {
+    ) -> Result<Result<Fetched, Bypass>, PgError> {
+        let (key, mut losses) = (Key::new(&wanted.pool, &wanted.settings, &wanted.read), 0);
+        while losses < MAX_LOSSES {
+            let outcome = match self.flights.join(&key, class, wanted.joins_fills_sent_after(), wanted.not_before) {
                 Role::Follower(outcome) => {
-                    outcome.await.inspect(|outcome| self.merged.increment(outcome.is_some().into()))
+                    outcome.await.inspect(|outcome| self.merged.increment(matches!(outcome, Outcome::Reply(_)).into()))
                 }
                 Role::Leader(leader) => {
-                    let lease = lease().await?;
-                    let (sent, is_followed) = leader.seal();
-                    if !is_followed && wanted.policy.is_none() {
-                        return Ok(Fetched::Alone(lease));
+                    let lease = turn.lease(&wanted.settings).await?;
+                    let tiers = wanted.tiers();
+                    let (sent, is_followed) =
+                        leader.seal(|now, write| tiers.map_or(Duration::ZERO, |tiers| tiers.upstream_age(now, write)));
+                    if !is_followed && tiers.is_none() {
+                        return Ok(Ok(Fetched::Alone(lease)));
                     }
-                    self.launch(leader, lease, &key, wanted, sent).await
+                    self.launch(leader, lease, &key, wanted, tiers, sent).await
                 }
             };
             match outcome {
-                Ok(Some(reply)) => return Ok(Fetched::Reply(reply)),
-                Ok(None) => break,
-                Err(_) => {}
+                Ok(Outcome::Reply(reply)) => return Ok(Ok(Fetched::Reply(reply))),
+                Ok(Outcome::Alone(reason)) => return Ok(Err(reason)),
+                // However many leaders give up in turn, the rest stay together for as long as they may wait.
+                Err(_) if !turn.claim.is_overdue() => {}
+                _ => losses += 1,
             }
         }
-        wanted.policy.into_iter().for_each(|_| self.bypassed(&wanted.sql, "result_too_large_or_lost"));
-        lease().await.map(Fetched::Alone)
+        Ok(Err(Bypass::Error))
     }
 
     fn launch(
@@ -234,65 +282,41 @@ impl Cache {
         lease: Lease,
         key: &Key,
         wanted: &Wanted,
-        sent: Instant,
-    ) -> tokio::sync::oneshot::Receiver<flights::Outcome> {
-        let Some(policy) = wanted.policy else {
+        tiers: Option<Tiers>,
+        sent: Sent,
+    ) -> oneshot::Receiver<Outcome> {
+        let Some(tiers) = tiers else {
             return leader.launch(lease, wanted.read.clone(), wanted.settings.clone(), MAX_MERGED_REPLY, |_| {});
         };
-        let (read, policy, upstream_age) = wanted.for_tier(policy, wanted.pool.site.server.is_pooler(), sent);
-        let (cache, key) = (self.clone(), key.clone());
-        let keep = move |reply: &Arc<Reply>| {
-            if !reply.is_error && !reply.is_partial && reply.messages.len() <= cache.config.max_entry_size {
-                let lifetime =
-                    Lifetime::new(policy, sent, Instant::now(), cache.config.ttl_jitter * rand::random::<f64>());
-                let as_of = sent.checked_sub(upstream_age).unwrap_or(sent);
-                // A fill that was overtaken must not replace a newer one.
-                if cache.entries.peek(&key).is_none_or(|entry| entry.lifetime.sent < sent) {
-                    cache.entries.insert(
-                        key,
-                        Arc::new(Entry {
-                            reply: reply.clone(),
-                            lifetime,
-                            as_of,
-                            is_refreshing: AtomicBool::new(false),
-                        }),
-                    );
-                }
-                cache.bytes.set(cache.entries.weight() as f64);
-            }
+        let read = match tiers.hint(sent.at - sent.as_of) {
+            Some(hint) => wanted.read.with_suffix(hint.as_bytes(), &wanted.pool),
+            None => wanted.read.clone(),
         };
+        let (cache, key) = (self.clone(), key.clone());
+        let keep = move |reply: &Arc<Reply>| cache.keep(key, reply, tiers.own, sent);
         leader.launch(lease, read, wanted.settings.clone(), self.config.max_entry_size.max(MAX_MERGED_REPLY), keep)
+    }
+
+    fn keep(&self, key: Key, reply: &Arc<Reply>, policy: Policy, sent: Sent) {
+        // A fill that was overtaken must not replace a newer one.
+        if self.flaw(reply).is_none() && self.entries.peek(&key).is_none_or(|entry| entry.lifetime.sent < sent.at) {
+            let lifetime =
+                Lifetime::new(policy, sent.at, Instant::now(), self.config.ttl_jitter * rand::random::<f64>());
+            let entry = Entry { reply: reply.clone(), lifetime, as_of: sent.as_of, is_refreshing: false.into() };
+            self.entries.insert(key, Arc::new(entry));
+            self.bytes.set(self.entries.weight() as f64);
+        }
     }
 }
 
 impl Wanted {
-    fn has_written_within(&self, policy: Policy, now: Instant) -> bool {
-        self.not_before.is_some_and(|write| write + policy.ttl + policy.stale > now)
+    fn tiers(&self) -> Option<Tiers> {
+        Some(Tiers::new(self.policy?, self.pool.site.server.is_pooler()))
     }
 
     /// A cached read may wait for a fill that is under way, if its result would be good enough.
     fn joins_fills_sent_after(&self) -> Option<Instant> {
-        let (policy, now) = (self.policy?, Instant::now());
-        let oldest = now.checked_sub(policy.ttl).unwrap_or(now).max(self.pool.site.catalog.changed_at());
-        // Behind another pooler, a fill can be older than when it was sent.
-        let is_writer = self.has_written_within(policy, now) && self.pool.site.server.is_pooler();
-        (!is_writer).then_some(oldest.max(self.not_before.unwrap_or(oldest)))
-    }
-
-    /// Where the server is another pgsluice, each tier gets half of the `ttl` and of `stale`.
-    /// Returns what to send, our own policy, and how old the server's answer may be.
-    fn for_tier(&self, policy: Policy, is_behind_pooler: bool, now: Instant) -> (Read, Policy, Duration) {
-        if !is_behind_pooler {
-            return (self.read.clone(), policy, Duration::ZERO);
-        }
-        let half = Policy { ttl: policy.ttl / 2, stale: policy.stale / 2 };
-        // The other tier does not know of this reader's writes.
-        let theirs = if self.has_written_within(half, now) {
-            Policy { ttl: Duration::ZERO, stale: Duration::ZERO }
-        } else {
-            half
-        };
-        let hint = format!("\n/* pgsluice: ttl={}ms stale={}ms */", theirs.ttl.as_millis(), theirs.stale.as_millis());
-        (self.read.with_suffix(hint.as_bytes(), &self.pool), half, theirs.ttl + theirs.stale)
+        let (ttl, now) = (self.tiers()?.own.ttl, Instant::now());
+        Some(now.checked_sub(ttl).unwrap_or(now).max(self.pool.site.catalog.changed_at()))
     }
 }

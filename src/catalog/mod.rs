@@ -77,11 +77,16 @@ impl Catalog {
         if shape.names.is_empty() {
             return Some(self.no_effects.clone());
         }
-        let known = shape.looked_up.lock().clone().filter(|(_, at)| *at >= self.changed_at());
-        match known {
+        match self.last_verdict(shape) {
             Some((verdict, at)) if now < at + REFRESH_AGE => Some(verdict),
             known => self.renew(shape, login, known, now),
         }
+    }
+
+    /// What the server last said of the shape and when, however long ago, unless DDL has committed since.
+    #[inline]
+    pub fn last_verdict(&self, shape: &Shape) -> Option<(Arc<Verdict>, Instant)> {
+        shape.looked_up.lock().clone().filter(|(_, at)| *at >= self.changed_at())
     }
 
     fn renew(
@@ -100,7 +105,9 @@ impl Catalog {
         // Other shapes may have brought its names up to date.
         let since = now.checked_sub(MAX_AGE).unwrap_or(now);
         let usable = self.walk(&shape.names, since).ok().or(known.filter(|(_, at)| *at >= since));
-        shape.looked_up.lock().clone_from(&usable);
+        if usable.is_some() {
+            shape.looked_up.lock().clone_from(&usable);
+        }
         if usable.as_ref().is_none_or(|(_, at)| now >= *at + REFRESH_AGE) && !shape.refreshing.swap(true, Relaxed) {
             let into_beat = Duration::from_nanos((self.origin.elapsed().as_nanos() % REFRESH_BEAT.as_nanos()) as u64);
             let delay = usable.is_some().then(|| REFRESH_BEAT - into_beat);
@@ -120,17 +127,22 @@ impl Catalog {
 
     /// The verdict of some names, waiting briefly for the server. In doubt it is opaque.
     pub async fn resolve(self: &Arc<Self>, names: Vec<Name>, login: &Arc<Login>) -> Arc<Verdict> {
-        let (catalog, login, fallback) = (self.clone(), login.clone(), names.clone());
-        // In a task of its own, so that giving up does not break off the service connection's query.
-        let lookup = tokio::spawn(async move { catalog.look_up(&names, &login).await });
-        if let Ok(Ok(Some((verdict, _)))) = timeout(LOOKUP_TIMEOUT, lookup).await {
+        if let Some(verdict) = self.try_resolve(names.clone(), login).await {
             return verdict;
         }
         let mut verdict = Verdict::opaque();
-        if let Ok((last, _)) = self.walk(&fallback, self.origin) {
+        if let Ok((last, _)) = self.walk(&names, self.origin) {
             verdict.merge(&last);
         }
         Arc::new(verdict)
+    }
+
+    /// `None` if the server does not say in time.
+    pub async fn try_resolve(self: &Arc<Self>, names: Vec<Name>, login: &Arc<Login>) -> Option<Arc<Verdict>> {
+        let (catalog, login) = (self.clone(), login.clone());
+        // In a task of its own, so that giving up does not break off the service connection's query.
+        let lookup = tokio::spawn(async move { catalog.look_up(&names, &login).await });
+        Some(timeout(LOOKUP_TIMEOUT, lookup).await.ok()?.ok()??.0)
     }
 
     async fn look_up(&self, names: &[Name], login: &Arc<Login>) -> Option<(Arc<Verdict>, Instant)> {

@@ -63,6 +63,7 @@ impl Client {
         if let Some(opening) = &opening
             && self.answer_locally(opening, arrival).await?
         {
+            self.heed_hints(opening);
             return Ok(());
         }
         let shareable = opening.as_ref().and_then(|opening| self.shareable(opening, arrival));
@@ -70,7 +71,7 @@ impl Client {
         match (self.admit(opening.as_ref(), shareable, arrival).await?, pending) {
             (Ok(Admitted::Lease(lease, pin)), _) => Box::pin(self.relay(lease, pin, opening)).await?,
             (Ok(Admitted::Batched(reply)), Some(pending)) => self.deliver_shared(pending, &reply),
-            (Ok(Admitted::Shared(reply)), Some(pending)) => self.deliver_shared(pending, &reply),
+            (Ok(Admitted::Shared(reply)), Some(pending)) => self.stream_shared(pending, &reply).await?,
             (Ok(_), _) => {}
             (Err(error), _) => {
                 Box::pin(self.pace_retry(&error, arrival)).await?;

@@ -1,12 +1,14 @@
 //! Pure reads that need no backend to themselves: they come from the cache, join an identical read, or go in a batch.
 
+use std::future::poll_fn;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Instant;
 
-use super::Client;
 use super::request::{Admitted, Opening};
-use crate::cache::{Cache, Fetched, Policy, Wanted};
-use crate::config::Mode;
+use super::{Client, Exit, HIGH_WATER};
+use crate::cache::{Bypass, Cache, Fetched, Policy, Wanted};
+use crate::config::{Batching, Mode};
 use crate::pool::{Answer, Claim, ExtendedRead, Pool, Read, Reply};
 use crate::protocol::frame::Messages;
 use crate::protocol::{PgError, Request, backend};
@@ -27,55 +29,80 @@ pub struct Shareable {
     effects: Option<Effects>,
     last_write: Option<Instant>,
     may_batch: bool,
+    is_in_transaction: bool,
 }
 
 impl Client {
     #[inline]
     pub(super) fn shareable(&self, opening: &Opening, now: Instant) -> Option<Shareable> {
         let (sql, cache) = (&opening.sql, &self.seat.frontend.cache);
-        let policy = cache.policy(sql).filter(|_| opening.runs);
+        let policy = opening.runs.then(|| cache.policy(sql)).flatten();
         let shareable = self.check_shareable(opening, policy, now);
-        shareable.inspect_err(|reason| policy.into_iter().for_each(|_| cache.bypassed(sql, reason))).ok()
+        shareable.inspect_err(|reason| policy.into_iter().for_each(|_| cache.bypassed(sql, *reason))).ok()
+    }
+
+    /// Accounts for the hint or rule of a statement that `shareable` is not asked about.
+    #[inline]
+    pub(super) fn pass_over_cache(&self, sql: &Sql, reason: Bypass) {
+        let cache = &self.seat.frontend.cache;
+        if cache.policy(sql).is_some() {
+            cache.bypassed(sql, self.check_statement(sql).err().unwrap_or(reason));
+        }
+    }
+
+    /// Acts on the hints of a statement that was answered without a backend.
+    #[inline]
+    pub(super) fn heed_hints(&self, opening: &Opening) {
+        let Some(hints) = opening.sql.hints.as_ref().filter(|_| opening.runs) else { return };
+        self.pass_over_cache(&opening.sql, Bypass::NotAPureRead);
+        if hints.drops_cache {
+            self.seat.frontend.cache.drop_entries(&self.pool);
+        }
     }
 
     #[inline]
-    fn check_shareable(
-        &self,
-        opening: &Opening,
-        policy: Option<Policy>,
-        now: Instant,
-    ) -> Result<Shareable, &'static str> {
+    fn check_statement(&self, sql: &Sql) -> Result<(), Bypass> {
+        if !sql.is_pure_read(Effects::empty()) || sql.hints.as_ref().is_some_and(|hints| hints.drops_cache) {
+            return Err(Bypass::NotAPureRead);
+        }
+        if self.pool.config.pool.mode == Mode::Session { Err(Bypass::SessionMode) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn check_shareable(&self, opening: &Opening, policy: Option<Policy>, now: Instant) -> Result<Shareable, Bypass> {
         let (sql, pool, session) = (&opening.sql, &self.pool, &self.session);
-        if !sql.is_pure_read(Effects::empty()) {
-            return Err("not_a_pure_read");
-        }
-        if pool.config.pool.mode == Mode::Session {
-            return Err("session_mode");
-        }
+        self.check_statement(sql)?;
         match &session.transaction {
             Transaction::None => {}
             // ORMs wrap every read in BEGIN. Here each statement takes a new snapshot anyway.
             Transaction::Deferred(begin) if policy.is_some() && pool.reads_committed(begin, &session.settings) => {}
-            _ => return Err("in_a_transaction"),
+            _ => return Err(Bypass::InATransaction),
         }
         let effects =
             pool.site.catalog.verdict(&sql.shape, &pool.login, now).map(|verdict| verdict.effects | sql.effects);
         if effects.is_some_and(|effects| !sql.is_pure_read(effects)) {
-            return Err("not_a_pure_read");
+            return Err(Bypass::NotAPureRead);
         }
         let (request, size) = Request::recognise(&self.wire.input)
             .filter(|(_, size)| *size <= MAX_SHARED_REQUEST)
-            .ok_or("request_not_plain")?;
-        let settings = session.settings.as_seen_by(effects.unwrap_or(Effects::READS_SETTINGS));
+            .ok_or(Bypass::RequestNotPlain)?;
+        let seen = effects.unwrap_or(Effects::READS_SETTINGS);
+        let settings = session.settings.as_seen_by(seen);
         // A pipeline is quicker on a backend of its own.
         let is_whole_input = size == self.wire.input.len();
-        let may_batch = pool.config.pool.batch && is_whole_input && effects.is_some() && sql.shape.pace.is_quick();
+        let is_forced = pool.config.pool.batch == Batching::Always;
+        let may_batch = is_forced
+            || (pool.config.pool.batch == Batching::WhenItHelps
+                && is_whole_input
+                && effects.is_some()
+                && sql.shape.pace.is_quick());
         let is_worth_it = match policy {
             Some(_) => true,
-            None if may_batch => pool.has_batch_for(&settings),
+            None if may_batch => is_forced || pool.has_batch_for(&settings),
             None => pool.config.pool.merge && is_whole_input && !pool.has_idle_backend(),
         };
-        let read = is_worth_it.then(|| self.read_of(&request, opening)).flatten().ok_or("request_not_plain")?;
+        let read =
+            is_worth_it.then(|| self.read_of(&request, opening, seen)).flatten().ok_or(Bypass::RequestNotPlain)?;
         Ok(Shareable {
             sql: sql.clone(),
             read,
@@ -85,14 +112,17 @@ impl Client {
             effects,
             last_write: session.last_write,
             may_batch,
+            is_in_transaction: !matches!(session.transaction, Transaction::None),
         })
     }
 
     #[inline]
-    fn read_of(&self, request: &Request, opening: &Opening) -> Option<Read> {
-        let shape = opening.sql.shape.clone();
+    fn read_of(&self, request: &Request, opening: &Opening, effects: Effects) -> Option<Read> {
+        let (shape, reads_settings) = (opening.sql.shape.clone(), effects.contains(Effects::READS_SETTINGS));
         let request = match request {
-            Request::Simple(text) => return Some(Read { shape, bytes: (*text).into(), extended: None }),
+            Request::Simple(text) => {
+                return Some(Read { shape, bytes: (*text).into(), extended: None, reads_settings });
+            }
             Request::Extended(request) => request,
         };
         let bind = request.bind.filter(|bind| bind.portal.is_empty() && self.can_register(request))?;
@@ -113,12 +143,36 @@ impl Client {
             describes_portal: request.describe_portal,
             max_rows: request.max_rows,
         };
-        Some(Read { shape, bytes: bind.arguments.into(), extended: Some(extended) })
+        Some(Read { shape, bytes: bind.arguments.into(), extended: Some(extended), reads_settings })
     }
 
     /// Gives the client the reply to its request, and takes the request out of its input.
     #[inline]
     pub(super) fn deliver_shared(&mut self, request: Pending, reply: &Reply) {
+        self.wire.output.push(&reply.messages);
+        self.conclude(request, reply);
+    }
+
+    /// The same for a reply of any size. It is copied as the client reads it, so that a herd holds one copy.
+    pub(super) async fn stream_shared(&mut self, request: Pending, reply: &Reply) -> Result<(), Exit> {
+        for (number, piece) in reply.messages.chunks(HIGH_WATER).enumerate() {
+            let has_room = poll_fn(|cx| {
+                self.poll_signals(cx)?;
+                while self.poll_socket(cx)? {}
+                if self.wire.output.len() < HIGH_WATER { Poll::Ready(Ok::<_, Exit>(())) } else { Poll::Pending }
+            });
+            if number > 0 {
+                // In the middle of a message it cannot be told why its connection ends.
+                has_room.await.inspect_err(|_| self.wire.output.clear()).map_err(|_| Exit::Vanished)?;
+            }
+            self.wire.output.push(piece);
+        }
+        self.conclude(request, reply);
+        Ok(())
+    }
+
+    #[inline]
+    fn conclude(&mut self, request: Pending, reply: &Reply) {
         match request.statement {
             None => self.session.statements.unnamed = None,
             Some((statement, parses)) => {
@@ -134,7 +188,6 @@ impl Client {
         if reply.is_error && matches!(self.session.transaction, Transaction::Deferred(_)) {
             self.session.transaction = Transaction::Failed;
         }
-        self.wire.output.push(&reply.messages);
         self.session.transaction.status().write(self.wire.output.tail());
         self.wire.input.consume(request.size);
     }
@@ -164,9 +217,19 @@ impl Shareable {
         claim: &mut Claim<'_>,
         now: Instant,
     ) -> Result<Admitted, PgError> {
-        if self.policy.is_some() || !self.may_batch || claim.class_number() != 0 {
+        if !self.suits_lane(claim) {
             return Box::pin(self.merge(pool, cache, claim)).await;
         }
+        self.batch(pool, claim, now).await
+    }
+
+    #[inline]
+    fn suits_lane(&self, claim: &Claim) -> bool {
+        self.may_batch && self.policy.is_none() && self.effects.is_some() && claim.class_number() == 0
+    }
+
+    #[inline]
+    async fn batch(self, pool: &Arc<Pool>, claim: &mut Claim<'_>, now: Instant) -> Result<Admitted, PgError> {
         claim.pass_gates().await?;
         pool.limit(now)?;
         match pool.batch(self.read, &self.settings).await {
@@ -175,32 +238,45 @@ impl Shareable {
         }
     }
 
-    async fn merge(mut self, pool: &Arc<Pool>, cache: &Arc<Cache>, claim: &mut Claim<'_>) -> Result<Admitted, PgError> {
-        // A stampede can be the first sight of its statement.
-        if self.effects.is_none() && pool.site.server.is_available() {
-            let effects =
-                pool.site.catalog.resolve(self.sql.shape.names.to_vec(), &pool.login).await.effects | self.sql.effects;
-            self.settings = self.settings.as_seen_by(effects);
-            self.effects = Some(effects);
+    /// Waits for the catalog's verdict, since a stampede can be the first sight of its statement.
+    /// Returns whether it is a pure read, by the last verdict if there is no new one.
+    async fn judge(&mut self, pool: &Pool) -> bool {
+        let mut effects = self.effects;
+        if effects.is_none() {
+            let catalog = &pool.site.catalog;
+            let verdict = catalog.try_resolve(self.sql.shape.names.to_vec(), &pool.login).await;
+            self.effects = verdict.map(|verdict| verdict.effects | self.sql.effects);
+            effects =
+                self.effects.or_else(|| Some(catalog.last_verdict(&self.sql.shape)?.0.effects | self.sql.effects));
         }
-        let Self { sql, read, policy, settings, effects, last_write, .. } = self;
-        let wanted = Wanted { pool: pool.clone(), settings, sql, read, policy, not_before: last_write };
-        let is_pure = effects.is_some_and(|effects| wanted.sql.is_pure_read(effects));
-        if let Some(reply) = policy.filter(|_| is_pure).and_then(|_| cache.look_up(&wanted, Instant::now())) {
+        let Some(effects) = effects else { return false };
+        self.settings = self.settings.as_seen_by(effects);
+        self.read.reads_settings = effects.contains(Effects::READS_SETTINGS);
+        self.sql.is_pure_read(effects)
+    }
+
+    async fn merge(mut self, pool: &Arc<Pool>, cache: &Arc<Cache>, claim: &mut Claim<'_>) -> Result<Admitted, PgError> {
+        let is_pure = self.judge(pool).await;
+        if is_pure && self.suits_lane(claim) {
+            return self.batch(pool, claim, Instant::now()).await;
+        }
+        let Self { sql, read, policy, settings, effects, last_write, is_in_transaction: keeps_portal, .. } = self;
+        let wanted = Wanted { pool: pool.clone(), settings, sql, read, policy, not_before: last_write, keeps_portal };
+        // An old verdict is good enough to keep answering through an outage, but not to run anything.
+        if let Some(reply) = policy.filter(|_| is_pure).and_then(|_| cache.look_up(&wanted, effects.is_some())) {
             return Ok(Admitted::Shared(reply));
         }
-        if !is_pure || !wanted.sql.shape.pace.may_share() {
-            policy.into_iter().for_each(|_| {
-                cache.bypassed(&wanted.sql, if is_pure { "result_too_large_or_lost" } else { "not_a_pure_read" })
-            });
+        let obstacle = match effects {
+            None => Some(Bypass::NoVerdict),
+            Some(_) if !is_pure => Some(Bypass::NotAPureRead),
+            Some(_) => (!wanted.sql.shape.pace.may_share()).then_some(Bypass::ResultTooLarge),
+        };
+        if obstacle.is_some() || (policy.is_none() && !pool.config.pool.merge) {
+            policy.and(obstacle).into_iter().for_each(|reason| cache.bypassed(&wanted.sql, reason));
             claim.pass_gates().await?;
             return claim.lease(&wanted.settings).await.map(Admitted::alone);
         }
-        // A merged read is a transaction like any other. Of the readers of a cached one, only the one that fills pays.
-        if policy.is_none() {
-            claim.pass_gates().await?;
-        }
-        Ok(match cache.fetch(&wanted, claim, policy.is_some()).await? {
+        Ok(match cache.fetch(&wanted, claim).await? {
             Fetched::Reply(reply) => Admitted::Shared(reply),
             Fetched::Alone(lease) => Admitted::alone(lease),
         })

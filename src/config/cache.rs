@@ -82,9 +82,10 @@ impl CacheEntry {
                 .map(|(name, value)| (name.0.to_lowercase(), value.0.clone().into()))
                 .collect(),
         };
+        let max_size = given(&self.max_size).map_or(64 << 20, |size| size.0);
         let config = CacheConfig {
-            max_size: given(&self.max_size).map_or(64 << 20, |size| size.0),
-            max_entry_size: given(&self.max_entry_size).map_or(1 << 20, |size| size.0),
+            max_size,
+            max_entry_size: given(&self.max_entry_size).map_or(1 << 20, |size| size.0).min(max_size / 2),
             max_ttl: given(&self.max_ttl).unwrap_or(Duration::from_secs(3600)),
             ttl_jitter: given(&self.ttl_jitter).unwrap_or(0.3),
             refresh_ahead: given(&self.refresh_ahead).unwrap_or(true),

@@ -11,4 +11,4 @@ pub use cache::{CacheConfig, WarmStatement};
 pub use classes::ClassConfig;
 pub use load::{Config, Database};
 pub use schema::*;
-pub use value::{Listen, LogFormat, Mode, Password};
+pub use value::{Batching, Listen, LogFormat, Mode, Password};

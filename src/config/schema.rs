@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::value::{Auto, Given, LogFormat, Mode, PerSecond, Value, above_zero};
+use super::value::{Auto, Batching, Given, LogFormat, Mode, PerSecond, Value, above_zero};
 use crate::admission::{Backoff, Rate};
 
 pub trait Setting: Sized {
@@ -66,7 +66,7 @@ sections! {
         max_lifetime: Duration = "1h",
         #[serde(default, deserialize_with = "above_zero")]
         idle_timeout: Duration = "10m",
-        batch: bool = "true",
+        batch: Batching = "true",
         merge: bool = "true",
         statement_timeout: Option<Duration> = "off",
         transaction_timeout: Option<Duration> = "off",

@@ -229,6 +229,23 @@ impl Value for Mode {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Batching {
+    Never,
+    WhenItHelps,
+    /// Whatever a read's pace or company, to exercise batching.
+    Always,
+}
+
+impl Value for Batching {
+    fn parse(text: &str) -> Result<Self, String> {
+        match bool::parse(text) {
+            Ok(is_on) => Ok(if is_on { Self::WhenItHelps } else { Self::Never }),
+            Err(_) => choice(text, &[("true", Self::WhenItHelps), ("false", Self::Never), ("always", Self::Always)]),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LogFormat {
     Text,
     Json,

@@ -77,6 +77,10 @@ impl Claim<'_> {
         self.demand.class
     }
 
+    pub fn is_overdue(&self) -> bool {
+        Instant::now() >= self.demand.deadline
+    }
+
     fn explain(&self, error: PgError) -> PgError {
         match self.class {
             Some(class) => class.explain(error),

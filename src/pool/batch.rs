@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::sleep_until;
 
-use super::reads::Runner;
+use super::runner::Runner;
 use super::{Answer, Pool, Read};
 use crate::admission::{Climber, Margins};
 use crate::session::Settings;

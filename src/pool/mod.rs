@@ -12,6 +12,7 @@ mod lease;
 mod pins;
 mod reads;
 mod registry;
+mod runner;
 mod sharing;
 mod stats;
 mod upkeep;
@@ -28,6 +29,7 @@ use parking_lot::Mutex;
 pub use pins::{Pin, PinReason};
 pub use reads::{Answer, ExtendedRead, Read, Reply};
 pub use registry::{Pools, Site};
+pub use runner::Runner;
 use tokio::sync::{Notify, oneshot};
 
 use crate::admission::{Demand, Gate, OnOverload, POOL_RULE, Refusal, Scheduler, Ticket, Waiter};

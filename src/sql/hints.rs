@@ -17,7 +17,7 @@ pub struct Hints {
     pub class: Option<Box<str>>,
     /// `cache=drop`.
     pub drops_cache: bool,
-    /// Something in it was not understood.
+    /// Something in it was not understood, or it is in the middle of the statement.
     pub is_flawed: bool,
 }
 
@@ -26,21 +26,34 @@ impl Hints {
     pub fn read(text: &[u8], dialect: Dialect) -> Option<Self> {
         memchr::memchr2(b'*', b'-', text)?;
         memmem::find(text, MARK.as_bytes())?;
-        let mut tokens = Lexer::new(text, dialect);
-        let first = tokens.next()?;
-        let last = tokens.filter(|token| !token.is(";")).last().unwrap_or(first);
-        let outside = [&text[..first.start], &text[last.end()..]].map(String::from_utf8_lossy);
-        let mut hints = None;
-        for (before, after) in
-            outside.iter().flat_map(|comments| comments.split(MARK).zip(comments.split(MARK).skip(1)))
-        {
+        let (mut hints, mut at, mut trailing) = (None, 0, Vec::new());
+        for token in Lexer::new(text, dialect) {
+            let gap = &text[at..token.start];
+            if at == 0 {
+                Self::read_comments(gap, &mut hints);
+            } else if gap.len() > MARK.len() {
+                trailing.push(gap);
+            }
+            if !token.is(";") {
+                let mut misplaced = None;
+                trailing.drain(..).for_each(|gap| Self::read_comments(gap, &mut misplaced));
+                misplaced.into_iter().for_each(|_| hints.get_or_insert_default().is_flawed = true);
+            }
+            at = token.end();
+        }
+        trailing.into_iter().chain([&text[at..]]).for_each(|gap| Self::read_comments(gap, &mut hints));
+        hints
+    }
+
+    fn read_comments(comments: &[u8], hints: &mut Option<Self>) {
+        let comments = String::from_utf8_lossy(comments);
+        for (before, after) in comments.split(MARK).zip(comments.split(MARK).skip(1)) {
             let end = if before.trim_end().ends_with("--") { "\n" } else { "*/" };
             if before.trim_end().ends_with("/*") || end == "\n" {
                 let words = after.split(end).next().unwrap_or_default().split([' ', ',', '\t', '\r', '\n']);
-                words.filter(|word| !word.is_empty()).for_each(|word| Self::add(hints.get_or_insert_default(), word));
+                words.filter(|word| !word.is_empty()).for_each(|word| hints.get_or_insert_default().add(word));
             }
         }
-        hints
     }
 
     fn add(&mut self, word: &str) {

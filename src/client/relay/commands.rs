@@ -10,6 +10,7 @@ use super::forward::Forwarded;
 use super::note::{Note, Sequel};
 use super::{Pause, Relay};
 use crate::backend::SlotName;
+use crate::cache::Bypass;
 use crate::client::pids::SignalCall;
 use crate::client::{Exit, Incoming};
 use crate::config::Mode;
@@ -164,6 +165,14 @@ impl Relay<'_> {
             self.footprint.add_opaque();
         }
         self.footprint.add(sql, bind, pool);
+        if !std::mem::take(&mut self.flow.has_tried_cache) {
+            let reason = match self.pin {
+                Some(_) => Bypass::Pinned,
+                None if self.status != Status::Idle || self.footprint.has(Effects::BEGINS) => Bypass::InATransaction,
+                None => Bypass::RequestNotPlain,
+            };
+            self.client.pass_over_cache(sql, reason);
+        }
         self.flow.must_finish |= sql.effects.contains(Effects::MUST_FINISH);
     }
 

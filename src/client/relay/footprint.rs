@@ -45,6 +45,7 @@ impl Footprint {
     #[inline]
     pub fn add(&mut self, sql: &Sql, bind: Option<&Bind>, pool: &Pool) {
         self.statements += 1;
+        self.drops_cache |= sql.hints.as_ref().is_some_and(|hints| hints.drops_cache);
         let mut effects = sql.effects;
         if let Some(details) = &sql.details {
             let mut verdict = details.verdict.clone();
@@ -78,7 +79,6 @@ impl Footprint {
                 self.note_sequence_shape(&sql.shape);
             }
         }
-        self.drops_cache |= sql.hints.as_ref().is_some_and(|hints| hints.drops_cache);
         self.may_write |= match sql.shape.kind {
             Kind::Read => effects.contains(Effects::IMPURE) || !self.unresolved.is_empty(),
             Kind::Other | Kind::LeavesFailure => sql.lone().is_empty(),

@@ -95,6 +95,8 @@ struct Flow {
     describing: Option<Arc<Prepared>>,
     /// The client's last ReadyForQuery waits until the backend is settled.
     withholds_ready: bool,
+    /// The cache has been asked about the next statement to run.
+    has_tried_cache: bool,
     /// The backend has yet to be given the client's settings.
     needs_preamble: bool,
     preamble: Preamble,
@@ -128,7 +130,11 @@ impl<'a> Relay<'a> {
             lease: lease.begin().map_err(Failure::from)?,
             ledger: Ledger::default(),
             status: Status::Idle,
-            flow: Flow { needs_preamble: true, ..Flow::default() },
+            flow: Flow {
+                needs_preamble: true,
+                has_tried_cache: opening.as_ref().is_some_and(|opening| opening.runs),
+                ..Flow::default()
+            },
             footprint: Footprint::default(),
             pin,
             opening,
@@ -158,7 +164,6 @@ impl<'a> Relay<'a> {
             match poll_fn(|cx| self.poll(cx)).await? {
                 Pause::Consult(sql, signal) => Box::pin(self.consult(sql, signal)).await,
                 Pause::AtRest => {
-                    self.note_writes();
                     if self.has_unsettled_business() {
                         Box::pin(self.settle()).await?;
                     }
@@ -192,6 +197,7 @@ impl<'a> Relay<'a> {
                     self.client.between_transactions(signals)?;
                     self.client.wire.trim(0);
                 } else {
+                    self.note_writes();
                     if !self.flow.withholds_ready {
                         _ = self.client.wire.poll_flush(cx);
                     }

@@ -19,11 +19,20 @@ const SHRINKING_PATIENCE: Duration = Duration::from_secs(1);
 
 #[test]
 fn random_sessions_get_the_same_replies_as_from_postgresql() {
-    let range = std::env::var("SEEDS").unwrap_or("0..12".into());
+    play_seeds("0..12", Script::generate);
+}
+
+#[test]
+fn batched_reads_get_the_same_replies_as_from_postgresql() {
+    play_seeds("0..6", Script::generate_batched);
+}
+
+fn play_seeds(default: &str, generate: fn(u64) -> Script) {
+    let range = std::env::var("SEEDS").unwrap_or(default.into());
     let (first, end) = range.split_once("..").expect("SEEDS is a range, such as 0..100");
     let stage = Stage::new();
     let fails = |seed: &u64| {
-        let script = Script::generate(*seed);
+        let script = generate(*seed);
         let Err(difference) = stage.play(&script, DEADLINE) else { return false };
         let (script, difference) = shrink(&stage, script, difference);
         eprintln!("seed {seed}: {script}{}\n", difference.report);

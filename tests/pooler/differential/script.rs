@@ -4,7 +4,7 @@ use std::fmt;
 
 use rand::prelude::*;
 
-use super::statements::{COMMON, HIDDEN_RESET, MIGRATIONS, OPTIONS, PROBE, TOPICS, Topic};
+use super::statements::{COMMON, HIDDEN_RESET, MIGRATIONS, OPTIONS, PROBE, READS, TOPICS, Topic};
 use crate::support::message::{self, Message};
 
 pub const CLIENTS: usize = 4;
@@ -19,6 +19,8 @@ pub struct Script {
     pub is_superuser: bool,
     /// The pooler gets requests a byte at a time, and so never sees one whole.
     pub trickles: bool,
+    /// Every pure read goes in a batch.
+    pub is_batched: bool,
     /// For each client.
     pub options: Vec<&'static str>,
     pub steps: Vec<Step>,
@@ -136,7 +138,23 @@ impl Script {
         let mut steps: Vec<_> = (0..STEPS).flat_map(|_| author.steps()).collect();
         let probe = |client| Step { client, kind: Kind::Send, parts: vec![Part::Sync, Part::Query(PROBE.into())] };
         steps.extend((0..CLIENTS).map(probe));
-        Self { pool_size, mode, is_superuser, trickles, options, steps }
+        Self { pool_size, mode, is_superuser, trickles, is_batched: false, options, steps }
+    }
+
+    /// The same script, with whole requests for plain reads in all three protocols between its steps.
+    pub fn generate_batched(seed: u64) -> Self {
+        let script = Self::generate(seed);
+        let (random, topics) = (StdRng::seed_from_u64(!seed), Vec::new());
+        let mut author = Author { random, topics, client: 0, pool_size: script.pool_size, mode: script.mode };
+        let mut steps = Vec::new();
+        for step in script.steps {
+            let client = step.client;
+            if step.kind != Kind::Resume {
+                steps.push(Step { client, kind: Kind::Send, parts: author.read() });
+            }
+            steps.push(step);
+        }
+        Self { mode: "transaction", trickles: false, is_batched: true, steps, ..script }
     }
 }
 
@@ -251,6 +269,23 @@ impl Author {
             20 => vec![Part::Parse("", "SELECT $1::int".into()), bind("", ""), Part::Sync, Part::Close('S', "")],
             _ => vec![Part::Flush],
         }
+    }
+
+    fn read(&mut self) -> Vec<Part> {
+        let template = self.pick(READS);
+        let (sql, name) = (self.fill(template), self.pick(&["", "", "r", "s"]));
+        let has_parameter = sql.contains("$1") != self.random.random_bool(0.05);
+        let prepare = match self.random.random_range(0..10) {
+            0..3 => return vec![Part::Query(sql)],
+            3..6 if !name.is_empty() => vec![],
+            3..8 => vec![Part::Close('S', name), Part::Parse(name, sql)],
+            8 => vec![Part::Close('S', name), Part::Parse(name, sql), Part::Describe('S', name)],
+            _ => vec![Part::Close('S', name), Part::Parse(name, sql), Part::Sync],
+        };
+        let bind = Part::Bind { portal: "", statement: name, has_parameter };
+        let describe = self.random.random_bool(0.5).then_some(Part::Describe('P', ""));
+        let execute = Part::Execute("", self.pick(&[0, 0, 0, 1]));
+        prepare.into_iter().chain([bind]).chain(describe).chain([execute, Part::Sync]).collect()
     }
 
     fn statement(&mut self) -> String {

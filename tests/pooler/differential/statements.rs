@@ -63,6 +63,15 @@ pub const COMMON: &[&str] = &[
     "{,;,SELEC}",
 ];
 
+pub const READS: &[&str] = &[
+    PROBE,
+    "SELECT * FROM {items ORDER BY id,shifting,owned}",
+    "SELECT label FROM items WHERE id {= #,< $1} ORDER BY id",
+    "SELECT {a,*} FROM shifting WHERE a < {$1,'9'}",
+    "SELECT {6 / (id - #),nonsense,current_user} FROM items ORDER BY id",
+    "SELECT id AS a_name_that_is_so_long_that_the_server_cuts_it_short_and_sends_a_notice FROM items ORDER BY 1",
+];
+
 pub struct Topic {
     /// Only as many clients use it as can be pinned at once.
     pub pins: bool,

@@ -39,7 +39,8 @@ impl Stage {
             superuser.run("DROP SCHEMA IF EXISTS public, other CASCADE");
             superuser.run(&format!("SET ROLE {}; {SCHEMA}", self.database.name));
         }
-        let settings = format!("pool: {{size: {}, mode: {}}}", script.pool_size, script.mode);
+        let batch = if script.is_batched { "always" } else { "true" };
+        let settings = format!("pool: {{size: {}, mode: {}, batch: {batch}}}", script.pool_size, script.mode);
         let pooler = self.database.pooler_knowing(VERIFIER, &settings);
         let pooled = Endpoint { trickles: script.trickles, ..pooler.endpoint() };
         let direct = self.database.endpoint().with("database", &self.twin);
@@ -57,6 +58,10 @@ impl Stage {
         if let (Some(crash), Err(Difference { step, report })) = (crash, &outcome) {
             let script = Script { steps: script.steps[..=*step].into(), ..script.clone() };
             panic!("{script}{report}\nPostgreSQL was {crash}");
+        }
+        let is_whole = script.steps.len() > 250;
+        if outcome.is_ok() && script.is_batched && is_whole {
+            assert!(play.pooler.metric("pgsluice_batched_reads_total") > 0.0, "nothing was batched");
         }
         outcome
     }
