@@ -26,6 +26,6 @@ impl Tiers {
     pub fn hint(&self, age: Duration) -> Option<String> {
         let [ttl, stale] =
             self.upstream.map(|policy| [policy.ttl, policy.stale].map(|part| part.min(age).as_millis()))?;
-        Some(format!("\n/* pgsluice: ttl={ttl}ms stale={stale}ms */"))
+        Some(format!("\n/* pgsluice: ttl={ttl}ms stale={stale}ms via=pgsluice */"))
     }
 }

@@ -110,7 +110,7 @@ impl Client {
             policy,
             settings,
             effects,
-            last_write: session.last_write,
+            last_write: session.last_write.filter(|_| !sql.hints.as_ref().is_some_and(|hints| hints.is_relayed)),
             may_batch,
             is_in_transaction: !matches!(session.transaction, Transaction::None),
         })

@@ -17,6 +17,8 @@ pub struct Hints {
     pub class: Option<Box<str>>,
     /// `cache=drop`.
     pub drops_cache: bool,
+    /// `via=pgsluice`: the connection carries many clients, and the tier that has them knows of their writes.
+    pub is_relayed: bool,
     /// Something in it was not understood, or it is in the middle of the statement.
     pub is_flawed: bool,
 }
@@ -64,6 +66,7 @@ impl Hints {
             ("stale", value) if duration(value).is_some() => self.stale = duration(value),
             ("class", name) => self.class = Some(name.into()),
             ("cache", "drop") => self.drops_cache = true,
+            ("via", "pgsluice") => self.is_relayed = true,
             _ => self.is_flawed = true,
         }
     }

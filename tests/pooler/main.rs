@@ -5,11 +5,15 @@
 #![allow(clippy::unwrap_used)]
 
 mod admission;
+mod batching;
+mod caching;
 mod connections;
 mod crowd;
 mod departures;
 mod differential;
+mod herd;
 mod listen;
+mod merging;
 mod pins;
 mod prepared;
 mod protocol;

@@ -80,7 +80,7 @@ impl Footprint {
             }
         }
         self.may_write |= match sql.shape.kind {
-            Kind::Read => effects.contains(Effects::IMPURE) || !self.unresolved.is_empty(),
+            Kind::Read => effects.contains(Effects::IMPURE),
             Kind::Other | Kind::LeavesFailure => sql.lone().is_empty(),
             _ => false,
         };
@@ -138,6 +138,7 @@ impl Footprint {
     pub async fn resolve(&mut self, pool: &Pool) {
         if !self.unresolved.is_empty() {
             let verdict = pool.site.catalog.resolve(std::mem::take(&mut self.unresolved), &pool.login).await;
+            self.may_write |= verdict.effects.contains(Effects::IMPURE);
             self.verdict.merge(&verdict);
         }
     }

@@ -167,6 +167,7 @@ impl<'a> Relay<'a> {
                     if self.has_unsettled_business() {
                         Box::pin(self.settle()).await?;
                     }
+                    self.note_writes();
                     if !self.keeps_backend() {
                         return Ok(());
                     }
@@ -197,7 +198,9 @@ impl<'a> Relay<'a> {
                     self.client.between_transactions(signals)?;
                     self.client.wire.trim(0);
                 } else {
-                    self.note_writes();
+                    if self.footprint.drops_cache {
+                        self.client.seat.frontend.cache.drop_entries(&self.client.pool);
+                    }
                     if !self.flow.withholds_ready {
                         _ = self.client.wire.poll_flush(cx);
                     }
@@ -290,9 +293,6 @@ impl<'a> Relay<'a> {
     fn note_writes(&mut self) {
         if self.footprint.may_write {
             self.client.session.last_write = Some(Instant::now());
-        }
-        if self.footprint.drops_cache {
-            self.client.seat.frontend.cache.drop_entries(&self.client.pool);
         }
     }
 

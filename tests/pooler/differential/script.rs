@@ -273,8 +273,9 @@ impl Author {
 
     fn read(&mut self) -> Vec<Part> {
         let template = self.pick(READS);
-        let (sql, name) = (self.fill(template), self.pick(&["", "", "r", "s"]));
-        let has_parameter = sql.contains("$1") != self.random.random_bool(0.05);
+        let sql = self.fill(template);
+        let mut has_parameter = sql.contains("$1");
+        let name = self.pick(&["", if has_parameter { "s" } else { "r" }]);
         let prepare = match self.random.random_range(0..10) {
             0..3 => return vec![Part::Query(sql)],
             3..6 if !name.is_empty() => vec![],
@@ -282,6 +283,7 @@ impl Author {
             8 => vec![Part::Close('S', name), Part::Parse(name, sql), Part::Describe('S', name)],
             _ => vec![Part::Close('S', name), Part::Parse(name, sql), Part::Sync],
         };
+        has_parameter ^= matches!(prepare.last(), Some(Part::Parse(..))) && self.random.random_bool(0.1);
         let bind = Part::Bind { portal: "", statement: name, has_parameter };
         let describe = self.random.random_bool(0.5).then_some(Part::Describe('P', ""));
         let execute = Part::Execute("", self.pick(&[0, 0, 0, 1]));

@@ -1,0 +1,183 @@
+//! A client whose read shares a backend with others cannot tell.
+
+use crate::herd::{BATCHED, Herd, PROTOCOLS, Protocol, await_blocked, hold_backend, kill_blocked, lock, shop, values};
+use crate::support::message::query;
+use crate::support::{Pooler, Replies, eventually};
+
+const ONE_BACKEND: &str = "pool: {size: 1, batch: always}";
+const LABEL: &str = "SELECT label FROM items WHERE id = $1";
+
+/// Checks the replies to a stampede, which is repeated if a busy machine stalls its batch.
+fn in_a_batch(pooler: &Pooler, herd: &mut Herd, check: impl Fn(Vec<Replies>)) {
+    eventually("the reads go in a batch", || {
+        let before = pooler.metric(BATCHED);
+        check(herd.stampede(pooler));
+        pooler.metric(BATCHED) >= before + herd.clients.len() as f64
+    });
+}
+
+fn labels(numbers: impl IntoIterator<Item = usize>) -> Vec<String> {
+    numbers.into_iter().map(|number| format!("item {number}")).collect()
+}
+
+#[test]
+fn each_client_gets_its_own_rows_notices_and_errors() {
+    let (database, pooler) = shop(ONE_BACKEND);
+    let noticed = format!("SELECT label AS {} FROM items WHERE id = $1", "long".repeat(20));
+    for protocol in PROTOCOLS {
+        for sql in [LABEL, "SELECT 6 / (id - 2) FROM items WHERE id = $1", "SELECT $1::bool", &noticed] {
+            let mut direct = database.direct();
+            let ask = |number: usize| {
+                let request = protocol.request(&mut direct, sql, &number.to_string());
+                direct.exchange(&request)
+            };
+            let expected: Vec<_> = (0..4).map(ask).collect();
+            let mut herd = Herd::of(&pooler, 4).asking(protocol, sql);
+            for _ in 0..2 {
+                in_a_batch(&pooler, &mut herd, |replies| assert_eq!(replies, expected, "{protocol:?}: {sql}"));
+            }
+        }
+    }
+}
+
+#[test]
+fn reads_behind_a_blocked_one_are_answered_while_it_waits() {
+    let (database, pooler) = shop("pool: {size: 2, batch: always}");
+    for protocol in PROTOCOLS {
+        let mut herd = Herd::of(&pooler, 4).asking(protocol, LABEL);
+        herd.requests[0] = protocol.request(&mut herd.clients[0], "SELECT n FROM stock", "");
+        let (locker, mut holder) = (lock(&database, "stock"), hold_backend(&pooler));
+        let mut other_holder = herd.queue(&pooler);
+        holder.run("COMMIT");
+        await_blocked(&database, 1);
+        other_holder.run("COMMIT");
+        let mut blocked = herd.clients.remove(0);
+        assert_eq!(values(herd.replies()), labels(1..4));
+        drop(locker);
+        assert_eq!(blocked.until(b'Z').value(), "1");
+    }
+    assert!(pooler.metric("pgsluice_batch_stalls_total") >= 3.0);
+}
+
+#[test]
+fn a_neighbours_cancel_or_departure_or_a_lost_backend_touches_nobody_else() {
+    let (database, pooler) = shop(ONE_BACKEND);
+    for protocol in PROTOCOLS {
+        let mut herd = Herd::of(&pooler, 5).asking(protocol, LABEL);
+        let locker = lock(&database, "items");
+        herd.queue(&pooler).run("COMMIT");
+        kill_blocked(&database);
+        let mut cancelled = herd.clients.remove(1);
+        cancelled.cancel();
+        assert_eq!(cancelled.until(b'Z').sqlstate(), "57014");
+        herd.clients.remove(1);
+        drop(locker);
+        assert_eq!(values(herd.replies()), labels([0, 3, 4]));
+        assert_eq!(cancelled.value("SELECT n FROM stock"), "1");
+    }
+}
+
+#[test]
+fn cancelling_the_read_that_blocks_a_batch_frees_its_backend() {
+    let (database, pooler) = shop(ONE_BACKEND);
+    let mut herd = Herd::of(&pooler, 3).asking(Protocol::Unnamed, LABEL);
+    herd.requests[0] = vec![query("SELECT n FROM stock")];
+    let _locker = lock(&database, "stock");
+    herd.queue(&pooler).run("COMMIT");
+    await_blocked(&database, 1);
+    herd.clients[0].cancel();
+    assert_eq!(herd.clients.remove(0).until(b'Z').sqlstate(), "57014");
+    assert_eq!(values(herd.replies()), labels(1..3));
+}
+
+#[test]
+fn a_large_reply_arrives_whole_and_its_slow_reader_delays_nobody() {
+    let (_database, pooler) = shop("pool: {size: 2, batch: always}");
+    for (protocol, rows) in PROTOCOLS.into_iter().zip([1, 100, 10_000]) {
+        let mut herd = Herd::of(&pooler, 3).asking(protocol, LABEL);
+        let large = format!("SELECT repeat('x', {}) FROM generate_series(1, {rows})", 8_000_000 / rows);
+        herd.requests[0] = protocol.request(&mut herd.clients[0], &large, "");
+        let mut holder = hold_backend(&pooler);
+        herd.queue(&pooler).run("COMMIT");
+        holder.run("COMMIT");
+        let mut slow = herd.clients.remove(0);
+        assert_eq!(values(herd.replies()), labels(1..3));
+        assert_eq!(slow.until(b'Z').ok().rows().concat().len(), 8_000_000);
+    }
+}
+
+#[test]
+fn each_read_runs_under_its_clients_settings_and_role() {
+    let (database, pooler) = shop(ONE_BACKEND);
+    let (owner, role) = (&database.name, database.role("clerk"));
+    for protocol in PROTOCOLS {
+        let mut herd = Herd::of(&pooler, 3);
+        herd.clients[0].run(&format!("SET ROLE {role}"));
+        herd.clients[2].run("SET TIME ZONE 'Asia/Tokyo'");
+        let mut herd = herd.asking(protocol, "SELECT current_user, extract(hour FROM to_timestamp(0))::int");
+        let expected = [format!("{role}|0"), format!("{owner}|0"), format!("{owner}|9")];
+        in_a_batch(&pooler, &mut herd, |replies| assert_eq!(values(replies), expected));
+    }
+}
+
+#[test]
+fn a_read_of_application_name_never_sees_another_clients() {
+    for (settings, hint) in [(ONE_BACKEND, ""), ("pool: {size: 1}", "/* pgsluice: ttl=1h */")] {
+        let (_database, pooler) = shop(settings);
+        let sql = format!("SELECT current_setting('application_name') {hint}");
+        for protocol in PROTOCOLS {
+            for name in ["first", "second", ""] {
+                let named = pooler.endpoint().with("application_name", name);
+                let mut client = if name.is_empty() { pooler.connect() } else { named.connect() };
+                let request = protocol.request(&mut client, &sql, "");
+                named.with("application_name", "last").connect().run("UPDATE stock SET n = 1");
+                assert_eq!(client.exchange(&request).value(), name, "{protocol:?} {hint}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_migration_shows_at_once_in_unnamed_reads_that_share_a_statement() {
+    let (database, pooler) = shop(ONE_BACKEND);
+    let sql = "SELECT * FROM items WHERE id = $1";
+    let mut herd = Herd::of(&pooler, 4).asking(Protocol::Unnamed, sql);
+    let migrations = [
+        "",
+        "ALTER TABLE items ADD price int DEFAULT 7",
+        "ALTER TABLE items ALTER price TYPE numeric(4, 1)",
+        "ALTER TABLE items ALTER id TYPE text",
+        "CREATE SCHEMA AUTHORIZATION CURRENT_USER",
+        "CREATE TABLE items AS SELECT id, 'hides it' AS label, price FROM public.items",
+        "DROP TABLE items; DROP TABLE public.items",
+    ];
+    let mut direct = database.direct();
+    for migration in migrations {
+        direct.run(migration);
+        let expected: Vec<_> = herd.requests.iter().map(|request| direct.exchange(request)).collect();
+        for _ in 0..3 {
+            in_a_batch(&pooler, &mut herd, |replies| assert_eq!(replies, expected, "after {migration}"));
+        }
+        let is_reused = || {
+            herd.stampede(&pooler);
+            !pooler.connect().run("SELECT 1 FROM pg_prepared_statements WHERE statement ~ 'items'").rows().is_empty()
+        };
+        if migration.is_empty() {
+            eventually("a statement is reused", is_reused);
+        }
+    }
+}
+
+#[test]
+fn a_named_read_whose_columns_changed_fails_until_it_is_prepared_again() {
+    let (database, pooler) = shop(ONE_BACKEND);
+    let mut herd = Herd::of(&pooler, 3).asking(Protocol::Named, "SELECT * FROM stock");
+    in_a_batch(&pooler, &mut herd, |replies| assert_eq!(values(replies), ["1"; 3]));
+    database.direct().run("ALTER TABLE stock ADD m int DEFAULT 2");
+    herd.requests[1] = Protocol::Named.request(&mut herd.clients[1], "SELECT * FROM stock", "");
+    for _ in 0..2 {
+        let mut replies = herd.stampede(&pooler);
+        assert_eq!(replies.remove(1).value(), "1|2");
+        assert!(replies.iter().all(|replies| replies.sqlstate() == "0A000"), "{replies:?}");
+    }
+}
