@@ -6,6 +6,7 @@
 mod client;
 mod contender;
 mod delay;
+mod expiry;
 mod load;
 mod meter;
 mod options;
@@ -64,7 +65,9 @@ async fn compare(options: &Options) -> Result<()> {
     let contenders = options.contenders()?;
     process::raise_file_limit()?;
     let postgres = Postgres::start().await?;
-    report::heading(options, &postgres, &contenders).await?;
+    if !workloads.is_empty() {
+        report::heading(options, &postgres, &contenders).await?;
+    }
 
     let mut goodput = Vec::new();
     let mut failed = Vec::new();
@@ -84,9 +87,11 @@ async fn compare(options: &Options) -> Result<()> {
             }
         }
     }
-    if let Some(folder) = options.plots.as_ref().filter(|_| !goodput.is_empty()) {
-        std::fs::create_dir_all(folder)?;
-        std::fs::write(folder.join("overload.svg"), plot::overload(&goodput)?)?;
+    if !goodput.is_empty() {
+        options.write_plot("overload.svg", &plot::overload(&goodput)?)?;
+    }
+    if options.workloads.iter().any(|name| name == expiry::NAME || name == "all") {
+        expiry::run(options, &postgres).await?;
     }
     ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
     Ok(())

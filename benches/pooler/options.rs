@@ -24,7 +24,7 @@ pub struct Options {
     pub seconds: u32,
     /// The binary to measure, instead of the one that cargo built
     #[arg(long, value_name = "PATH", default_value = env!("CARGO_BIN_EXE_pgsluice"), hide_default_value = true)]
-    pgsluice: PathBuf,
+    pub pgsluice: PathBuf,
     /// Compare with this PgBouncer, 1.21 or later
     #[arg(long, value_name = "PATH")]
     pgbouncer: Option<PathBuf>,
@@ -37,7 +37,7 @@ pub struct Options {
     /// Also run pgsluice with these settings merged in, as in 'single=threads: 1'; may be repeated
     #[arg(long, value_name = "NAME=YAML")]
     variant: Vec<String>,
-    /// Write overload.svg here, when `overload` runs
+    /// Write overload.svg and expiry.svg here, when `overload` and `expiry` run
     #[arg(long, value_name = "DIR")]
     pub plots: Option<PathBuf>,
     #[arg(long, hide = true)]
@@ -45,6 +45,14 @@ pub struct Options {
 }
 
 impl Options {
+    pub fn write_plot(&self, name: &str, svg: &str) -> Result<()> {
+        if let Some(folder) = &self.plots {
+            std::fs::create_dir_all(folder)?;
+            std::fs::write(folder.join(name), svg)?;
+        }
+        Ok(())
+    }
+
     pub fn contenders(&self) -> Result<Vec<Contender>> {
         let mut all = vec![Contender::pooler("pgsluice", Kind::Pgsluice(json!({})), &self.pgsluice)?];
         for variant in &self.variant {

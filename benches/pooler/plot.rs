@@ -1,4 +1,4 @@
-//! Draws goodput against offered load. There is no background, and the colours are mid-tones that can be read on
+//! Draws the plots. There is no background, and the colours are mid-tones that can be read on
 //! light and dark pages; dashes tell the lines apart without colour.
 
 use std::fmt::{Error, Write};
@@ -60,6 +60,42 @@ pub fn overload(points: &[Point]) -> Result<String, Error> {
         writeln!(svg, r#"<polyline points="{}" {stroke}/>"#, line.trim_end())?;
         writeln!(svg, r#"<path d="M{RIGHT} {y}m20 0h34" {stroke}/>"#)?;
         writeln!(svg, r#"<text x="{RIGHT}" y="{y}" dx="62" dy="5">{label}</text>"#)?;
+    }
+    Ok(svg + "</svg>\n")
+}
+
+/// A panel for each named series of rates, `step` seconds apart, all to one scale.
+pub fn expiry(series: &[(&str, Vec<f64>)], step: f64) -> Result<String, Error> {
+    const PANEL: f64 = 70.0;
+    let highest = series.iter().flat_map(|(_, rates)| rates).copied().fold(1.0, f64::max).ceil();
+    let steps = series.iter().map(|(_, rates)| rates.len()).max().unwrap_or(1) as f64;
+    let x = |at: f64| (LEFT + at / steps * (RIGHT - LEFT)).round();
+    let bottom = TOP + PANEL * series.len() as f64;
+    let (height, middle, caption) = (bottom + 60.0, bottom / 2.0, bottom + 48.0);
+
+    let mut svg = format!(
+        r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 740 {height}" font-family="sans-serif" font-size="14" fill="{INK}">
+<title>Database load through a synchronised expiry</title>
+<text x="315" y="{caption}" text-anchor="middle">Seconds since every key was filled</text>
+<text transform="translate(16 {middle}) rotate(-90)" text-anchor="middle">Statements a second</text>
+"#
+    );
+    for second in 0..=(steps * step) as u32 {
+        let x = x(f64::from(second) / step);
+        writeln!(svg, r#"<text x="{x}" y="{bottom}" dy="22" text-anchor="middle">{second}</text>"#)?;
+    }
+    for (row, (name, rates)) in (1..).zip(series) {
+        let (base, colour) = (TOP + PANEL * f64::from(row), LINES[0].0);
+        let y = |rate: f64| (base - rate / highest * (PANEL - 18.0)).round();
+        let outline: String =
+            (1..).zip(rates).map(|(at, rate)| format!("V{}H{}", y(*rate), x(f64::from(at)))).collect();
+        writeln!(svg, r#"<path d="M{LEFT} {base}{outline}V{base}Z" fill="{colour}"/>"#)?;
+        for rate in [0.0, highest] {
+            let y = y(rate);
+            writeln!(svg, r#"<path d="M{LEFT} {y}H{RIGHT}" stroke="{INK}" stroke-opacity="0.35"/>"#)?;
+            writeln!(svg, r#"<text x="{LEFT}" y="{y}" dx="-8" dy="4" font-size="11" text-anchor="end">{rate}</text>"#)?;
+        }
+        writeln!(svg, r#"<text x="{RIGHT}" y="{base}" dx="16" dy="-20">{name}</text>"#)?;
     }
     Ok(svg + "</svg>\n")
 }

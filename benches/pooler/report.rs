@@ -5,13 +5,13 @@ use std::path::Path;
 use anyhow::Result;
 
 use crate::contender::{Contender, Kind};
-use crate::meter;
 use crate::options::Options;
 use crate::postgres::{Postgres, SETTINGS};
 use crate::process::output_of;
 use crate::sample::{Outcome, Sample};
 use crate::setup::{POOL_SIZE, cores};
 use crate::workloads::Workload;
+use crate::{expiry, meter};
 
 /// A title, its figure, and how to pick the better of two.
 type Column = (&'static str, fn(&Sample) -> Option<f64>, fn(f64, f64) -> f64);
@@ -28,6 +28,7 @@ pub fn list(workloads: &[Workload]) {
     for Workload { name, about, core, .. } in workloads {
         println!("{name:<14} {} {about}", if *core { '*' } else { ' ' });
     }
+    println!("{:<16} {}", expiry::NAME, expiry::ABOUT);
     println!("\n* is in the core set. A name also selects those that it starts, up to a dash: `overload`, `copy`.");
 }
 

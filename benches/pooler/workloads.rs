@@ -9,6 +9,8 @@ use crate::load::Request::{CopyIn, Login, Prepared, Query};
 use crate::setup::Setup;
 
 const READ: &str = "SELECT abalance FROM pgbench_accounts WHERE aid = :aid;";
+const HIT: &str = "\\set aid random(1, 1000)
+    SELECT abalance FROM pgbench_accounts WHERE aid = :aid /* pgsluice: ttl=1m */;";
 /// What asyncpg sends, as one query, when a connection goes back to its pool.
 const RESET: &str = r"SELECT pg_advisory_unlock_all()\; CLOSE ALL\; UNLISTEN *\; RESET ALL;";
 const INSERT: &str = "INSERT INTO events (account, note) VALUES (:aid, 'signed in');";
@@ -41,6 +43,7 @@ pub fn all() -> Vec<Workload> {
         core("prepared", "point reads, prepared, 200 clients", script("-Mprepared -c200", READ)),
         core("extended", "point reads, unnamed statements, 200 clients", script("-Mextended -c200", READ)),
         core("simple", "point reads, simple queries, 200 clients", script("-Msimple -c200", READ)),
+        more("hits", "cached point reads of 1,000 keys, prepared, 200 clients", script("-Mprepared -c200", HIT)),
         core("one", "prepared reads, 1 client", script("-Mprepared -c1", READ)),
         more("two", "prepared reads, 2 clients", script("-Mprepared -c2", READ)),
         more("eight", "prepared reads, 8 clients", script("-Mprepared -c8", READ)),
@@ -90,7 +93,8 @@ pub fn select(names: &[String]) -> Result<Vec<Workload>> {
     };
     let mut workloads = all();
     for name in names {
-        ensure!(workloads.iter().any(|workload| named(workload, name)), "no workload `{name}`; `list` shows them");
+        let is_known = name == crate::expiry::NAME || workloads.iter().any(|workload| named(workload, name));
+        ensure!(is_known, "no workload `{name}`; `list` shows them");
     }
     workloads.retain(|workload| names.iter().any(|name| named(workload, name)) || names.is_empty() && workload.core);
     Ok(workloads)
