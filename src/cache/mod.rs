@@ -207,14 +207,10 @@ impl Cache {
     }
 
     /// Gets a read's result from an execution that others share, or else a backend to run it on.
+    /// A merged read must have its token. Of the readers of a cached one, only the one that fills takes one, here.
     pub async fn fetch(self: &Arc<Self>, wanted: &Wanted, claim: &mut Claim<'_>) -> Result<Fetched, PgError> {
         let is_cached = wanted.policy.is_some();
-        // A merged read is a transaction like any other. Of the readers of a cached one, only the one that fills pays.
-        if is_cached {
-            self.misses.increment(1)
-        } else {
-            claim.pass_gates().await?
-        }
+        self.misses.increment(is_cached.into());
         let (class, turn) = (claim.class_number(), &mut Turn { claim, needs_token: is_cached });
         let shared = self.share(wanted, turn, class).await?;
         let flaw = match &shared {

@@ -220,7 +220,7 @@ impl Shareable {
         if !self.suits_lane(claim) {
             return Box::pin(self.merge(pool, cache, claim)).await;
         }
-        self.batch(pool, claim, now).await
+        self.batch(pool, cache, claim, now).await
     }
 
     #[inline]
@@ -229,13 +229,26 @@ impl Shareable {
     }
 
     #[inline]
-    async fn batch(self, pool: &Arc<Pool>, claim: &mut Claim<'_>, now: Instant) -> Result<Admitted, PgError> {
+    async fn batch(
+        self,
+        pool: &Arc<Pool>,
+        cache: &Arc<Cache>,
+        claim: &mut Claim<'_>,
+        now: Instant,
+    ) -> Result<Admitted, PgError> {
         claim.pass_gates().await?;
         pool.limit(now)?;
-        match pool.batch(self.read, &self.settings).await {
+        match pool.batch(self.read.clone(), &self.settings).await {
             Ok(Answer::Reply(reply)) => Ok(Admitted::Batched(reply)),
-            _ => Box::pin(claim.lease(&self.settings)).await.map(Admitted::alone),
+            Ok(Answer::TooLarge) => Box::pin(claim.lease(&self.settings)).await.map(Admitted::alone),
+            // A herd on one slow or locked row of a quick shape is turned out of its lane all at once.
+            _ => Box::pin(share(self.wanted(pool), cache, claim)).await,
         }
+    }
+
+    fn wanted(self, pool: &Arc<Pool>) -> Wanted {
+        let Self { sql, read, policy, settings, last_write, is_in_transaction: keeps_portal, .. } = self;
+        Wanted { pool: pool.clone(), settings, sql, read, policy, not_before: last_write, keeps_portal }
     }
 
     /// Waits for the catalog's verdict, since a stampede can be the first sight of its statement.
@@ -258,10 +271,10 @@ impl Shareable {
     async fn merge(mut self, pool: &Arc<Pool>, cache: &Arc<Cache>, claim: &mut Claim<'_>) -> Result<Admitted, PgError> {
         let is_pure = self.judge(pool).await;
         if is_pure && self.suits_lane(claim) {
-            return self.batch(pool, claim, Instant::now()).await;
+            return self.batch(pool, cache, claim, Instant::now()).await;
         }
-        let Self { sql, read, policy, settings, effects, last_write, is_in_transaction: keeps_portal, .. } = self;
-        let wanted = Wanted { pool: pool.clone(), settings, sql, read, policy, not_before: last_write, keeps_portal };
+        let (policy, effects) = (self.policy, self.effects);
+        let wanted = self.wanted(pool);
         // An old verdict is good enough to keep answering through an outage, but not to run anything.
         if let Some(reply) = policy.filter(|_| is_pure).and_then(|_| cache.look_up(&wanted, effects.is_some())) {
             return Ok(Admitted::Shared(reply));
@@ -271,14 +284,21 @@ impl Shareable {
             Some(_) if !is_pure => Some(Bypass::NotAPureRead),
             Some(_) => (!wanted.sql.shape.pace.may_share()).then_some(Bypass::ResultTooLarge),
         };
-        if obstacle.is_some() || (policy.is_none() && !pool.config.pool.merge) {
-            policy.and(obstacle).into_iter().for_each(|reason| cache.bypassed(&wanted.sql, reason));
+        if obstacle.is_some() || policy.is_none() {
             claim.pass_gates().await?;
-            return claim.lease(&wanted.settings).await.map(Admitted::alone);
         }
-        Ok(match cache.fetch(&wanted, claim).await? {
-            Fetched::Reply(reply) => Admitted::Shared(reply),
-            Fetched::Alone(lease) => Admitted::alone(lease),
-        })
+        let Some(reason) = obstacle else { return share(wanted, cache, claim).await };
+        policy.into_iter().for_each(|_| cache.bypassed(&wanted.sql, reason));
+        claim.lease(&wanted.settings).await.map(Admitted::alone)
     }
+}
+
+async fn share(wanted: Wanted, cache: &Arc<Cache>, claim: &mut Claim<'_>) -> Result<Admitted, PgError> {
+    if wanted.policy.is_none() && !wanted.pool.config.pool.merge {
+        return claim.lease(&wanted.settings).await.map(Admitted::alone);
+    }
+    Ok(match cache.fetch(&wanted, claim).await? {
+        Fetched::Reply(reply) => Admitted::Shared(reply),
+        Fetched::Alone(lease) => Admitted::alone(lease),
+    })
 }

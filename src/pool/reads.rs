@@ -11,7 +11,7 @@ use crate::sql::Shape;
 pub struct Read {
     pub shape: Arc<Shape>,
     /// The text of a simple query, or the arguments of a Bind.
-    pub bytes: Box<[u8]>,
+    pub bytes: Arc<[u8]>,
     pub extended: Option<ExtendedRead>,
     /// It could show `application_name`.
     pub reads_settings: bool,
@@ -50,7 +50,7 @@ impl Read {
     pub fn with_suffix(&self, suffix: &[u8], pool: &Pool) -> Self {
         let mut read = self.clone();
         match &mut read.extended {
-            None => read.bytes = [&self.bytes, suffix].concat().into(),
+            None => read.bytes = [&*self.bytes, suffix].concat().into(),
             Some(ExtendedRead { statement, .. }) => {
                 let longer = Prepared::new(
                     &statement.name,

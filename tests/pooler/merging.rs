@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::herd::{ADMITTED, Herd, MERGED, PROTOCOLS, Protocol, await_blocked, hold_backend, shop, values};
+use crate::herd::{ADMITTED, Herd, MERGED, PROTOCOLS, Protocol, await_blocked, hold_backend, lock, shop, values};
 
 const ONE_BACKEND: &str = "pool: {size: 1, batch: false}";
 
@@ -76,6 +76,18 @@ fn the_rest_stay_merged_however_many_leaders_give_up() {
     holder.run("COMMIT");
     assert_eq!(values(herd.replies()), ["1"; 3]);
     assert_eq!(pooler.metric(MERGED), 2.0);
+}
+
+#[test]
+fn a_herd_that_stalls_its_batch_is_merged() {
+    let (database, pooler) = shop("pool: {size: 1, batch: always}");
+    let mut herd = Herd::of(&pooler, 6).asking(Protocol::Named, "SELECT n FROM stock");
+    let locker = lock(&database, "stock");
+    herd.queue(&pooler).run("COMMIT");
+    pooler.await_metric("pgsluice_batch_stalls_total", 1);
+    drop(locker);
+    assert_eq!(values(herd.replies()), ["1"; 6]);
+    assert_eq!(pooler.metric(MERGED), 4.0);
 }
 
 #[test]
