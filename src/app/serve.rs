@@ -16,6 +16,7 @@ use crate::config::{Config, Listen};
 use crate::net::{Listener, Threads};
 
 const DEFAULT_PORT: u16 = 6432;
+const ACCEPTS_PER_TURN: usize = 16;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub async fn run(config: Config) -> anyhow::Result<()> {
@@ -78,7 +79,7 @@ fn bind(addresses: &[Listen]) -> anyhow::Result<Vec<Listener>> {
 
 async fn accept(listener: Listener, frontend: Arc<Frontend>) {
     let log = Bucket::for_log();
-    loop {
+    for turn in (0..ACCEPTS_PER_TURN).cycle() {
         match listener.accept().await {
             Ok(stream) => frontend.accept(stream),
             Err(error) => {
@@ -89,7 +90,9 @@ async fn accept(listener: Listener, frontend: Arc<Frontend>) {
             }
         }
         // In a storm, established clients go between newcomers.
-        tokio::task::yield_now().await;
+        if turn == 0 {
+            tokio::task::yield_now().await;
+        }
     }
 }
 

@@ -29,8 +29,8 @@ pub fn current() -> u16 {
 pub struct Threads {
     handles: Vec<Handle>,
     in_use: AtomicUsize,
-    /// CPU time used since the last period, in microseconds.
-    spent: AtomicU64,
+    /// Each thread's share of a core in the last period, as the bits of a float.
+    loads: Vec<AtomicU64>,
 }
 
 impl Threads {
@@ -53,11 +53,12 @@ impl Threads {
                 runtime.block_on(std::future::pending::<()>());
             })?;
         }
-        let threads = Arc::new(Self { handles, in_use: AtomicUsize::new(fewest), spent: AtomicU64::new(0) });
-        if count > 1 {
-            threads.handles.iter().for_each(|handle| drop(handle.spawn(threads.clone().measure())));
-            tokio::spawn(threads.clone().balance(fewest));
-        }
+        let threads = Arc::new(Self {
+            handles,
+            in_use: AtomicUsize::new(fewest),
+            loads: (0..count).map(|_| AtomicU64::new(0)).collect(),
+        });
+        threads.handles.iter().for_each(|handle| drop(handle.spawn(threads.clone().balance(fewest))));
         Ok(threads)
     }
 
@@ -71,25 +72,21 @@ impl Threads {
         (home != usize::from(current())).then(|| &self.handles[home])
     }
 
-    async fn measure(self: Arc<Self>) {
-        let mut before = Duration::ZERO;
-        loop {
-            let total = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or(before);
-            self.spent.fetch_add(total.saturating_sub(before).as_micros() as u64, Relaxed);
-            before = total;
-            tokio::time::sleep(PERIOD / 5).await;
-        }
-    }
-
+    /// Each thread reports its own load, and the first decides for all.
     async fn balance(self: Arc<Self>, fewest: usize) {
-        let gauge = metrics::gauge!("pgsluice_threads_in_use");
+        let (index, gauge) = (usize::from(current()), metrics::gauge!("pgsluice_threads_in_use"));
+        let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
         loop {
-            let start = Instant::now();
+            let (start, spent) = (Instant::now(), cpu_time());
             tokio::time::sleep(PERIOD).await;
-            let cores = Duration::from_micros(self.spent.swap(0, Relaxed)).div_duration_f64(start.elapsed());
-            let in_use = threads_for(cores, self.in_use.load(Relaxed)).clamp(fewest, self.handles.len());
-            self.in_use.store(in_use, Relaxed);
-            gauge.set(in_use as f64);
+            let load = cpu_time().saturating_sub(spent).div_duration_f64(start.elapsed());
+            self.loads[index].store(load.to_bits(), Relaxed);
+            if index == 0 {
+                let cores = self.loads.iter().map(|load| f64::from_bits(load.load(Relaxed))).sum();
+                let in_use = threads_for(cores, self.in_use.load(Relaxed)).clamp(fewest, self.handles.len());
+                self.in_use.store(in_use, Relaxed);
+                gauge.set(in_use as f64);
+            }
         }
     }
 }
