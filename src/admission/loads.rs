@@ -15,8 +15,8 @@ pub const TIERS: usize = 4;
 const TIER_LIMITS: [f64; TIERS - 1] = [0.01, 0.1, 1.0];
 /// While others need room, slow or stuck work may hold this many backends for each one that is left free.
 const HELD_PER_FREE: usize = 4;
-/// How long after its last request a shape still has room kept for it.
-const RECENT: Duration = Duration::from_secs(10);
+/// Room is kept for a shape for three times the pauses between its requests, within these bounds.
+const KEPT_FOR: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(10));
 const SAMPLES_TO_TRUST: u32 = 8;
 const SMOOTHING: u32 = 16;
 /// A shape's usual time can double in this long, so an incident is not learned as normal, but a lasting change is.
@@ -51,6 +51,8 @@ pub struct Load {
     /// Waiting or running.
     pub present: usize,
     seen: Instant,
+    /// The longest recent pause between its requests.
+    pause: Duration,
     learned: Instant,
     /// Backend time since it was last reported.
     pub spent: f64,
@@ -102,7 +104,7 @@ pub struct Loads {
     /// The sum over the shapes that have more than a couple.
     unanswered: usize,
     /// The last two different shapes to arrive in each tier.
-    arrivals: [[Option<(ShapeId, Instant)>; 2]; TIERS],
+    arrivals: [[Option<ShapeId>; 2]; TIERS],
 }
 
 impl Loads {
@@ -122,15 +124,18 @@ impl Loads {
             running: 0,
             present: 0,
             seen: now,
+            pause: Duration::ZERO,
             learned: now,
             spent: 0.0,
         });
+        let pause = Some(now.saturating_duration_since(load.seen)).filter(|pause| *pause < KEPT_FOR.1);
+        load.pause = (load.pause - load.pause / 8).max(pause.unwrap_or_default());
         (load.present, load.seen) = (load.present + 1, now);
         let latest = &mut self.arrivals[load.tier()];
-        if latest[0].is_some_and(|(last, _)| last != id) {
+        if latest[0].is_some_and(|last| last != id) {
             latest[1] = latest[0];
         }
-        latest[0] = Some((id, now));
+        latest[0] = Some(id);
         load.tier()
     }
 
@@ -178,13 +183,16 @@ impl Loads {
         }
         let Some(load) = self.by_shape.get(&id) else { return true };
         let tier = load.tier();
-        let is_wanted_by = |tiers: &[[Option<(ShapeId, Instant)>; 2]]| {
-            let is_other = |&&(other, at): &&(ShapeId, Instant)| {
-                other != id
-                    && now < at + RECENT
-                    && self.by_shape.get(&other).is_some_and(|other| other.tier() < tiers.len())
-            };
-            tiers.iter().flatten().flatten().any(|arrival| is_other(&arrival))
+        let is_wanted_by = |tiers: &[[Option<ShapeId>; 2]]| {
+            let mut others = tiers
+                .iter()
+                .flatten()
+                .flatten()
+                .filter(|&&other| other != id)
+                .filter_map(|other| self.by_shape.get(other));
+            others.any(|other| {
+                other.tier() < tiers.len() && now < other.seen + (3 * other.pause).clamp(KEPT_FOR.0, KEPT_FOR.1)
+            })
         };
         // A quick shape that has stopped finishing may be behind a lock, and must not be let fill the pool first.
         let stuck = if load.unanswered < free {

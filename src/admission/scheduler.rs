@@ -15,6 +15,9 @@ pub const RULE: &str = "pool.size";
 /// A statement is slowed at this many times its usual time, and never below `NEVER_SLOW`.
 const SLOWED: f64 = 8.0;
 const NEVER_SLOW: Duration = Duration::from_millis(25);
+/// Transactions that all wait for their clients may be waiting for the very requests that the bulkheads hold back. So
+/// after this long the bulkheads let one through, and after longer even to the last backend.
+const STANDSTILL: (f64, f64) = (0.5, 3.0);
 /// What a shape is charged before its cost is known.
 const LEAST_CHARGE: f64 = 0.0001;
 
@@ -85,6 +88,8 @@ pub struct Scheduler<W> {
     free_tickets: Vec<Ticket>,
     running: [usize; TIERS],
     excused: usize,
+    /// For how many seconds every lease that is not quick has been overdue and waiting for its client.
+    standstill: f64,
     /// The shapes whose tier the last tick raised.
     aged: Vec<ShapeId>,
 }
@@ -101,6 +106,7 @@ impl<W: Waiter> Scheduler<W> {
             free_tickets,
             running,
             excused,
+            standstill: 0.0,
             aged,
         }
     }
@@ -149,7 +155,19 @@ impl<W: Waiter> Scheduler<W> {
 
     #[inline]
     fn has_room_for(&self, demand: &Demand, free: usize, now: Instant) -> bool {
-        free > 0 && (!self.is_adaptive || has_room(&self.loads, &self.running, self.is_at_limit(), demand, free, now))
+        free > 0
+            && (self.is_unrestricted(free)
+                || has_room(&self.loads, &self.running, self.is_at_limit(), demand, free, now))
+    }
+
+    #[inline]
+    fn is_unrestricted(&self, free: usize) -> bool {
+        !self.is_adaptive || self.standstill > if free > 1 { STANDSTILL.0 } else { STANDSTILL.1 }
+    }
+
+    /// What holds requests back while backends are free.
+    pub fn holding_rule(&self) -> &'static str {
+        if self.is_at_limit() { "the adaptive limit" } else { "the room kept for quicker statements" }
     }
 
     #[inline]
@@ -160,11 +178,11 @@ impl<W: Waiter> Scheduler<W> {
     /// Starts the next waiting request that has room among `free` backends.
     pub fn next(&mut self, free: usize, now: Instant) -> Option<(Ticket, W)> {
         while free > 0 && self.waiting() > 0 {
-            let (is_adaptive, is_at_limit, loads, running) =
-                (self.is_adaptive, self.is_at_limit(), &self.loads, &self.running);
+            let (is_unrestricted, is_at_limit, loads, running) =
+                (self.is_unrestricted(free), self.is_at_limit(), &self.loads, &self.running);
             let (group, tier, queued) = self
                 .queue
-                .pop(now, |demand| !is_adaptive || has_room(loads, running, is_at_limit, demand, free, now))?;
+                .pop(now, |demand| is_unrestricted || has_room(loads, running, is_at_limit, demand, free, now))?;
             if !queued.waiter.has_left() {
                 return Some((self.start(&queued.demand, group, tier, true, now), queued.waiter));
             }
@@ -180,6 +198,9 @@ impl<W: Waiter> Scheduler<W> {
     fn start(&mut self, demand: &Demand, group: usize, lane: usize, had_waited: bool, now: Instant) -> Ticket {
         let shape = id_of(&demand.shape);
         let load = self.loads.granted(shape);
+        if load.tier() > 0 {
+            self.standstill = 0.0;
+        }
         let (tier, charged) = (load.tier(), load.held.max(LEAST_CHARGE));
         self.queue.charge(group, lane, charged);
         self.queue.groups[group].running += 1;
@@ -311,6 +332,7 @@ impl<W: Waiter> Scheduler<W> {
     fn review_runs(&mut self, now: Instant, is_working: impl Fn(Ticket) -> bool) {
         const OVERDUE_AFTER: f64 = 0.05;
         (self.running, self.excused) = Default::default();
+        let mut standstill = None;
         for (index, run) in self.runs.iter_mut().enumerate().filter_map(|(index, run)| Some((index, run.as_mut()?))) {
             let (age, load) = (now.saturating_duration_since(run.granted).as_secs_f64(), self.loads.of(run.shape));
             // One straggler does not make its shape slow; two at once do.
@@ -321,10 +343,15 @@ impl<W: Waiter> Scheduler<W> {
                 self.aged.push(run.shape);
             }
             run.tier = load.tier().max(tier_of(age));
-            run.is_excused = age > OVERDUE_AFTER + 4.0 * load.held || (tier_of(age) > 0 && !is_working(Ticket(index)));
+            let (is_overdue, is_idle) = (age > OVERDUE_AFTER + 4.0 * load.held, !is_working(Ticket(index)));
+            run.is_excused = is_overdue || (tier_of(age) > 0 && is_idle);
+            if run.tier > 0 {
+                standstill = Some(f64::min(standstill.unwrap_or(age), if is_overdue && is_idle { age } else { 0.0 }));
+            }
             self.running[run.tier] += 1;
             self.excused += usize::from(run.is_excused);
         }
+        self.standstill = standstill.unwrap_or(0.0);
     }
 
     /// Removes every waiter.

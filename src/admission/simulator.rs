@@ -437,3 +437,40 @@ fn a_new_mix_or_a_long_report_does_not_trip_the_breaker() {
     report.sources[1].1 = report.sources[0].1.clone();
     assert!(report.run(25).open_at.is_empty());
 }
+
+#[test]
+fn transactions_that_wait_for_each_other_get_the_whole_pool_in_the_end() {
+    let (start, shapes) = (Instant::now(), Shapes::default());
+    let mut scheduler = Scheduler::new(POOL, true, start);
+    let request = |source| Rc::new(Request { source, sent: 0.0, retries: 0, is_over: Cell::new(false) });
+    let demand = |text: &[u8], arrival| Demand {
+        shape: shapes.analyse(text, Dialect::default()).shape,
+        class: 0,
+        weight: 1.0,
+        on_overload: OnOverload::Auto,
+        application: 0,
+        arrival,
+        deadline: arrival + Duration::from_secs(15),
+        patience: None,
+    };
+    let mut held = Vec::new();
+    for step in 0..700 {
+        let now = start + Duration::from_millis(10) * step;
+        let quick = scheduler.arrive(demand(b"select quick", now), POOL - held.len(), true, || request(0), now);
+        quick
+            .into_iter()
+            .for_each(|ticket| scheduler.finish(ticket, Ending::Answered(Duration::from_micros(100)), now));
+        if step < POOL as u32 {
+            held.extend(scheduler.arrive(demand(b"select nested", now), POOL - held.len(), true, || request(1), now));
+        }
+        scheduler.tick(now, |_| false, None, |_, refusal| panic!("{refusal:?}"));
+        while let Some((ticket, request)) = scheduler.next(POOL - held.len(), now) {
+            match request.source {
+                0 => scheduler.finish(ticket, Ending::Answered(Duration::from_micros(100)), now),
+                _ => held.push(ticket),
+            }
+        }
+        assert!(step != 40 || held.len() < POOL - 2, "room is kept at first");
+    }
+    assert_eq!(held.len(), POOL);
+}

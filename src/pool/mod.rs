@@ -199,6 +199,19 @@ impl Pool {
         Ok(lease)
     }
 
+    /// Names what the waiting requests are waiting for.
+    fn holding_rule(&self, state: &State, now: Instant) -> &'static str {
+        match self.allowance(now) {
+            _ if state.leased >= self.config.pool.size.get() => POOL_RULE,
+            Ok(limit) if state.leased >= limit => "the breaker's ramp",
+            Err(_) => "breaker",
+            _ if !state.idle.is_empty() => state.scheduler.holding_rule(),
+            _ if state.is_over_budget => "admission.server_budget",
+            _ if state.connecting > 0 => "a connection to the server",
+            _ => POOL_RULE,
+        }
+    }
+
     #[inline]
     fn lend(self: &Arc<Self>, state: &mut State, pooled: Box<Pooled>, ticket: Ticket, now: Instant) -> Lease {
         state.leased += 1;

@@ -53,6 +53,7 @@ pub struct Stats {
     /// The shapes that have a series of their own.
     shapes: Mutex<HashSet<String>>,
     busiest: Mutex<Option<Arc<Shape>>>,
+    holding: Mutex<&'static str>,
     refusal_log: Bucket,
     wait_log: Bucket,
     timeout_log: Bucket,
@@ -83,6 +84,7 @@ impl Stats {
             batched_reads: counter!("pgsluice_batched_reads_total", labels.iter()),
             shapes: Mutex::default(),
             busiest: Mutex::default(),
+            holding: Mutex::new(POOL_RULE),
             refusal_log: Bucket::for_log(),
             wait_log: Bucket::for_log(),
             timeout_log: Bucket::for_log(),
@@ -138,6 +140,12 @@ impl Stats {
         }
     }
 
+    /// Notes what is holding the pool's waiters at one look.
+    pub(super) fn holding(&self, rule: &'static str) {
+        *self.holding.lock() = rule;
+        counter!("pgsluice_queue_held_ticks_total", self.with([("rule", rule)])).increment(1);
+    }
+
     pub(super) fn waited(&self, wait: Duration) {
         self.queued.increment(1);
         if wait >= NOTABLE_WAIT {
@@ -145,7 +153,7 @@ impl Stats {
         }
         if wait >= LONG_HOLD && self.wait_log.take(Instant::now()).is_ok() {
             let ([database, user], busiest_shape) = (self.labels.each_ref().map(Label::value), self.busiest_shape());
-            tracing::info!(?database, ?user, busiest_shape, rule = POOL_RULE, ?wait, "held a request");
+            tracing::info!(?database, ?user, busiest_shape, rule = *self.holding.lock(), ?wait, "held a request");
         }
     }
 

@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::{Pool, Pooled, State};
-use crate::admission::Ticket;
+use crate::admission::{Refusal, Ticket};
 use crate::backend::Backend;
 use crate::server::Place;
 
@@ -26,9 +26,15 @@ pub(super) async fn run(pool: Weak<Pool>, has_waiters: Arc<Notify>) {
         let now = Instant::now();
         let (pause, spent) = {
             let state = &mut *pool.state.lock();
+            let rule = pool.holding_rule(state, now);
+            if state.scheduler.waiting() > 0 {
+                pool.stats.holding(rule);
+            }
             let is_working = |ticket: Ticket| state.meters[ticket.0].as_ref().is_some_and(|meter| meter.is_working());
             state.scheduler.tick(now, is_working, pool.allowance(now).err(), |grant, refusal| {
-                _ = grant.send(Err(pool.refuse(refusal)))
+                let refusal =
+                    if let Refusal::WaitedTooLong(_) = refusal { Refusal::WaitedTooLong(rule) } else { refusal };
+                _ = grant.send(Err(pool.refuse(refusal)));
             });
             let mut spent = None;
             if now >= swept + SWEEP_EVERY {
