@@ -76,7 +76,10 @@ impl ServerStatements {
     /// The slot under this key, if it fits the statement.
     #[inline]
     pub fn find(&mut self, key: &SlotKey, statement: &Prepared) -> Option<SlotName> {
-        let slot = self.slots.get_mut(key).filter(|slot| slot.holder.serves(statement))?;
+        let slot = self
+            .slots
+            .get_mut(key)
+            .filter(|slot| slot.holder.serves(statement) && !slot.holder.is_superseded_for(statement))?;
         self.uses += 1;
         slot.used = self.uses;
         Some(slot.name)

@@ -152,6 +152,13 @@ impl Prepared {
         std::ptr::eq(self, other)
             || self.description.get().zip(other.description.get()).is_some_and(|(ours, theirs)| ours.matches(theirs))
     }
+
+    /// Whether `other` may read newer tables. The server does not parse a statement again when one hides its own.
+    #[inline]
+    pub fn is_superseded_for(&self, other: &Self) -> bool {
+        let ours = self.description.get();
+        ours != other.description.get() && self.text.verified.lock().as_ref().map(|last| &last.0) != ours
+    }
 }
 
 #[derive(Default)]

@@ -1,7 +1,7 @@
 //! A client whose read shares a backend with others cannot tell.
 
 use crate::herd::{BATCHED, Herd, PROTOCOLS, Protocol, await_blocked, hold_backend, kill_blocked, lock, shop, values};
-use crate::support::message::query;
+use crate::support::message::{parse, query, run, sync};
 use crate::support::{Pooler, Replies, eventually};
 
 const ONE_BACKEND: &str = "pool: {size: 1, batch: always}";
@@ -179,5 +179,21 @@ fn a_named_read_whose_columns_changed_fails_until_it_is_prepared_again() {
         let mut replies = herd.stampede(&pooler);
         assert_eq!(replies.remove(1).value(), "1|2");
         assert!(replies.iter().all(|replies| replies.sqlstate() == "0A000"), "{replies:?}");
+    }
+}
+
+#[test]
+fn a_named_read_that_is_prepared_after_a_new_table_hid_the_old_one_reads_the_new() {
+    for settings in [ONE_BACKEND, "pool: {size: 1, batch: false}"] {
+        let (database, pooler) = shop(settings);
+        let mut direct = database.direct();
+        direct.run("CREATE SCHEMA AUTHORIZATION CURRENT_USER");
+        for (migration, expected) in [("", "1"), ("CREATE TABLE stock AS SELECT 2 AS n", "2")] {
+            direct.run(migration);
+            let mut client = pooler.connect();
+            let first = [parse("a", "SELECT n FROM stock"), run("a", &[]), sync()];
+            assert_eq!(client.exchange(&first).value(), expected);
+            assert_eq!(client.exchange(&first[1..]).value(), expected, "{settings}");
+        }
     }
 }
