@@ -24,6 +24,8 @@ use crate::sql::Shape;
 
 static BATCHED: LazyLock<Arc<Shape>> = LazyLock::new(|| Shape::labelled("(batched reads)"));
 const MAX_REPLY: usize = 64 << 10;
+/// With two, the server works on one batch while the next gathers.
+const FEWEST_LANES: usize = 2;
 const MAX_DEPTH: usize = 128;
 /// A batch holds about this much work, and a lane gives its backend back this often.
 const SLICE: Duration = Duration::from_millis(4);
@@ -83,7 +85,7 @@ impl Default for Batches {
         Self(Mutex::new(Inner {
             groups: HashMap::default(),
             last_settings: None,
-            width: Climber::new(2, Margins { up: 1.15, down: 1.0 }),
+            width: Climber::new(FEWEST_LANES, Margins { up: 1.15, down: 1.0 }),
             is_distant: false,
             per_read: SLICE / 16,
             window: Window::new(Instant::now()),
@@ -263,7 +265,7 @@ impl Inner {
             self.is_distant = round_trip >= DISTANT;
             if elapsed < 2 * WINDOW && !self.is_distant {
                 let most = if window.was_full { most_lanes } else { self.width.value() };
-                self.width.observe(window.reads as f64 / elapsed.as_secs_f64(), 1..=most);
+                self.width.observe(window.reads as f64 / elapsed.as_secs_f64(), FEWEST_LANES..=most);
             }
         }
     }
