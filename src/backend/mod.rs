@@ -127,6 +127,29 @@ impl Backend {
         }
     }
 
+    /// Runs a query of our own under a client's settings, whose `statement_timeout` may take a few tries to beat.
+    pub async fn insist(&mut self, sql: &str) -> Result<Outcome, Failure> {
+        const TRIES: usize = 10;
+        let mut outcome = self.run(sql).await?;
+        for _ in 1..TRIES {
+            if !outcome.error.as_ref().is_some_and(|error| error.is(code::CANCELLED)) {
+                break;
+            }
+            let notifications = outcome.notifications;
+            outcome = self.run(sql).await?;
+            outcome.notifications.splice(..0, notifications);
+        }
+        Ok(outcome)
+    }
+
+    /// Leaves the session as new.
+    pub async fn discard_all(&mut self) -> Result<(), Failure> {
+        self.insist("DISCARD ALL").await?.succeeded()?;
+        self.statements.clear();
+        self.applied = Some(Settings::default());
+        Ok(())
+    }
+
     /// An idle backend that has anything to say is saying goodbye.
     pub fn is_alive(&mut self) -> bool {
         if self.wire.is_home() {

@@ -406,8 +406,9 @@ impl Runner {
 
     /// Waits for what is in flight, however long it takes, and cancels it once nobody else does. Then ends the lease.
     pub async fn see_out(mut self) {
+        const LOCK_WAIT: Duration = Duration::from_millis(5);
         const CANCEL_EVERY: Duration = Duration::from_millis(100);
-        let limit = self.lease.pool().config.pool.statement_timeout;
+        let (limit, sent) = (self.lease.pool().config.pool.statement_timeout, self.last_progress);
         let wanted = poll_fn(|cx| {
             let mut recipients = self.flights.iter_mut().filter_map(|flight| flight.recipient.as_mut());
             let is_unwanted = recipients.all(|recipient| recipient.poll_closed(cx).is_ready());
@@ -438,8 +439,13 @@ impl Runner {
                 outcome = outcome.and(drained);
             }
         }
-        if outcome.is_ok() {
-            self.lease.meter.finish();
+        if outcome.is_err() {
+            return;
+        }
+        self.lease.meter.finish();
+        // A read that waited for a migration's lock has run code that its verdict did not see.
+        let may_have_waited = sent.elapsed() > LOCK_WAIT && self.lease.pool().site.catalog.changed_at() > sent;
+        if !may_have_waited || self.lease.backend.discard_all().await.is_ok() {
             self.lease.release();
         }
     }

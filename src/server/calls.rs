@@ -114,6 +114,14 @@ impl Calls {
         working.iter().map(|meter| meter.pid).collect()
     }
 
+    /// Takes the microseconds of any exchange with the server.
+    #[inline]
+    pub fn note_exchange(&self, took: u64) {
+        if took < self.quickest.load(Relaxed) {
+            self.quickest.store(took, Relaxed);
+        }
+    }
+
     pub fn saw_lock_waits(&self) {
         self.votes.lock().saw_lock_waits(Instant::now());
     }
@@ -165,9 +173,7 @@ impl Meter {
             self.began.store(NEVER, Relaxed);
             let took = calls.micros(Instant::now()).saturating_sub(began);
             self.spent.store(self.spent.load(Relaxed).saturating_add(took), Relaxed);
-            if took < calls.quickest.load(Relaxed) {
-                calls.quickest.store(took, Relaxed);
-            }
+            calls.note_exchange(took);
             match calls.slow_call {
                 Some(limit) if began >= calls.evidence_from.load(Relaxed) => {
                     calls.vote(took > limit * statements, statements)

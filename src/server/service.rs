@@ -141,8 +141,10 @@ impl Errand<'_> {
     /// The query must be one that a healthy server answers within a second.
     pub async fn run(&mut self, sql: &str) -> Result<Outcome, Failure> {
         self.is_at_rest = false;
-        let server = self.server;
+        let (server, start) = (self.server, Instant::now());
         let outcome = server.observe(async { timeout(ERRAND_TIMEOUT, self.backend().run(sql)).await? }).await?;
+        // Where all statements are slow, only these show how near the server is.
+        server.calls.note_exchange(start.elapsed().as_micros() as u64);
         self.is_at_rest = true;
         Ok(outcome)
     }

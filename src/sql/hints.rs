@@ -1,5 +1,6 @@
 //! What a statement's author asks of the pooler, and how an operator's rule picks out statements.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use memchr::memmem;
@@ -26,8 +27,8 @@ pub struct Hints {
 impl Hints {
     #[inline]
     pub fn read(text: &[u8], dialect: Dialect) -> Option<Self> {
-        memchr::memchr2(b'*', b'-', text)?;
-        memmem::find(text, MARK.as_bytes())?;
+        static FINDER: LazyLock<memmem::Finder> = LazyLock::new(|| memmem::Finder::new(MARK));
+        FINDER.find(&text[memchr::memchr(b':', text)?.saturating_sub(MARK.len())..])?;
         let (mut hints, mut at, mut trailing) = (None, 0, Vec::new());
         for token in Lexer::new(text, dialect) {
             let gap = &text[at..token.start];

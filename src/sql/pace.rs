@@ -7,6 +7,8 @@ use std::time::Duration;
 
 /// A read that takes longer than this would hold up a batch.
 const QUICK: Duration = Duration::from_millis(4);
+/// A read that always takes longer than this gains nothing from a batch, and more from being merged.
+const CHEAP_MICROS: u32 = 1000;
 const CREDIT_TO_BATCH: i32 = 8;
 const MOST_CREDIT: i32 = 48;
 /// A shape that misbehaves must run this many times, quickly and alone, to be tried again.
@@ -17,6 +19,8 @@ const REUSE_PENALTY: i32 = 20_000;
 #[derive(Debug, Default)]
 pub struct Pace {
     credit: AtomicI32,
+    /// Its least recent time in microseconds, which load does not inflate. Zero until it has run.
+    least: AtomicU32,
     reuse_debt: AtomicI32,
     /// Averages in nanoseconds: when parsed afresh, and when a server-side statement is reused.
     fresh: AtomicU32,
@@ -35,11 +39,13 @@ fn average(cell: &AtomicU32, sample: u32) -> u32 {
 impl Pace {
     #[inline]
     pub fn is_quick(&self) -> bool {
-        self.credit.load(Relaxed) >= CREDIT_TO_BATCH
+        self.credit.load(Relaxed) >= CREDIT_TO_BATCH && self.least.load(Relaxed) <= CHEAP_MICROS
     }
 
     #[inline]
     pub fn took(&self, time: Duration) {
+        let (least, micros) = (self.least.load(Relaxed), time.as_micros().clamp(1, 1 << 30) as u32);
+        self.least.store(if least == 0 { micros } else { micros.min(least + least / 64 + 1) }, Relaxed);
         let credit = self.credit.load(Relaxed);
         let new = if time <= QUICK { (credit + 1).min(MOST_CREDIT) } else { (credit - 4).max(credit.min(0)) };
         if new != credit {
@@ -90,5 +96,45 @@ impl Pace {
     /// Whether its result is likely to be small enough to share.
     pub fn may_share(&self) -> bool {
         self.too_large.fetch_update(Relaxed, Relaxed, |skips| skips.checked_sub(1)).is_err()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn after(runs: &[(usize, u64)]) -> Pace {
+        let pace = Pace::default();
+        runs.iter().for_each(|&(count, micros)| (0..count).for_each(|_| pace.took(Duration::from_micros(micros))));
+        pace
+    }
+
+    #[test]
+    fn only_a_read_that_has_proved_cheap_is_batched() {
+        assert!(!after(&[(3, 50)]).is_quick());
+        assert!(after(&[(20, 50), (20, 3000), (1, 9000)]).is_quick());
+        assert!(!after(&[(100, 2000)]).is_quick());
+        assert!(!after(&[(100, 50), (20, 9000)]).is_quick());
+    }
+
+    #[test]
+    fn a_shape_that_misbehaves_must_earn_its_way_back() {
+        let pace = after(&[(100, 50)]);
+        pace.misbehaved();
+        let runs_alone =
+            (0..).take_while(|_| !pace.is_quick()).inspect(|_| pace.took(Duration::from_micros(50))).count();
+        assert_eq!(runs_alone, (PENALTY + CREDIT_TO_BATCH) as usize);
+    }
+
+    #[test]
+    fn reuse_stops_when_it_is_slower_than_parsing_afresh() {
+        for (reused, may_reuse) in [(60, true), (400, false)] {
+            let pace = Pace::default();
+            for _ in 0..100 {
+                pace.unnamed_took(Duration::from_micros(100), false);
+                pace.unnamed_took(Duration::from_micros(reused), true);
+            }
+            assert_eq!(pace.may_reuse(1), may_reuse);
+        }
     }
 }

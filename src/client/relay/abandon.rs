@@ -14,7 +14,6 @@ use crate::client::Exit;
 use crate::protocol::backend::Status;
 use crate::protocol::frame::{self, put_text};
 use crate::protocol::frontend;
-use crate::session::Settings;
 use crate::sql::Effects;
 
 /// A cancel that arrives before its statement has started is ignored, so it is repeated, less and less often.
@@ -61,15 +60,13 @@ impl Relay<'_> {
             self.drain(false).await?;
         }
         if self.status != Status::Idle {
-            self.run_own("ROLLBACK").await?.succeeded()?;
+            self.lease.backend.insist("ROLLBACK").await?.succeeded()?;
         }
         self.footprint.resolve(&self.client.pool).await;
         if self.footprint.has(Effects::TAINTS) {
             self.spoiled = Some("it holds state that cannot be reset");
         } else if self.keeps_backend() || self.has_unsettled_business() {
-            self.run_own("DISCARD ALL").await?.succeeded()?;
-            self.lease.backend.statements.clear();
-            self.lease.backend.applied = Some(Settings::default());
+            self.lease.backend.discard_all().await?;
             self.footprint.needs_scrub = false;
         }
         Ok(())

@@ -4,14 +4,13 @@ use std::time::Duration;
 
 use super::note::{Note, Sequel};
 use super::{Pause, Preamble, Relay};
-use crate::backend::Failure;
 use crate::client::{Exit, HIGH_WATER, Incoming};
 use crate::config::Mode;
 use crate::net::Buffer;
 use crate::protocol::backend::Status;
 use crate::protocol::frame::{self, Fields};
 use crate::protocol::frontend::{self, Bind, Execute, NO_ARGUMENTS, NO_TYPES, Parse, Target};
-use crate::protocol::{Ask, PgError, code};
+use crate::protocol::{Ask, PgError};
 use crate::session::Transaction;
 use crate::sql::Effects;
 
@@ -345,29 +344,14 @@ impl Relay<'_> {
             script.push(crate::session::assignment("statement_timeout", timeout, false));
         }
         if !script.is_empty() {
-            self.run_own(&script.join("; ")).await?.succeeded()?;
+            self.lease.backend.insist(&script.join("; ")).await?.succeeded()?;
         }
         self.lease.backend.applied = Some(self.client.session.settings.clone());
         if let Transaction::Failed = self.client.session.transaction {
-            self.run_own("BEGIN").await?.succeeded()?;
+            self.lease.backend.insist("BEGIN").await?.succeeded()?;
             self.lease.backend.run(FAILING_STATEMENT).await?;
             (self.client.session.transaction, self.status) = (Transaction::None, Status::Failed);
         }
         Ok(())
-    }
-
-    /// Runs a query of our own under the client's settings, whose `statement_timeout` may take a few tries to beat.
-    pub(super) async fn run_own(&mut self, sql: &str) -> Result<crate::backend::Outcome, Failure> {
-        const TRIES: usize = 10;
-        let mut outcome = self.lease.backend.run(sql).await?;
-        for _ in 1..TRIES {
-            if !outcome.error.as_ref().is_some_and(|error| error.is(code::CANCELLED)) {
-                break;
-            }
-            let notifications = outcome.notifications;
-            outcome = self.lease.backend.run(sql).await?;
-            outcome.notifications.splice(..0, notifications);
-        }
-        Ok(outcome)
     }
 }

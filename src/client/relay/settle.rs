@@ -125,7 +125,7 @@ impl Relay<'_> {
         let outcome = self.ask(&mut inquiry).await.inspect_err(|_| self.is_broken = true)?;
         let restoring = self.carry_settings(&inquiry, &outcome);
         if !restoring.is_empty() {
-            let restored = self.run_own(&restoring.join("; ")).await.and_then(Outcome::succeeded);
+            let restored = self.lease.backend.insist(&restoring.join("; ")).await.and_then(Outcome::succeeded);
             restored.inspect_err(|_| self.is_broken = true)?;
         }
         self.client
@@ -198,7 +198,7 @@ impl Relay<'_> {
             if query.is_empty() {
                 return Ok(Outcome::default());
             }
-            let outcome = self.run_own(&query).await?;
+            let outcome = self.lease.backend.insist(&query).await?;
             outcome.notifications.iter().for_each(|notification| self.take_notification(Message(notification)));
             inquiry.harvest = match (&outcome.error, inquiry.harvest) {
                 (None, _) | (_, Harvest::None) => return outcome.succeeded(),
