@@ -8,18 +8,18 @@ use tokio::time::{sleep, timeout};
 
 use super::frontend::Seat;
 use super::limits::Watchdog;
+use super::opening::read_startup;
 use super::{Client, Frontend, GOODBYE_TIMEOUT, host, replication};
 use crate::backend::Failure;
 use crate::net::Wire;
 use crate::pool::Pool;
 use crate::protocol::backend::Status;
-use crate::protocol::startup::{MAX_PACKET_LEN, Packet, Startup};
+use crate::protocol::startup::Startup;
 use crate::protocol::{PgError, code};
 use crate::session::{Greeting, Session};
 
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(10);
 const PASSWORD_TIMEOUT: Duration = Duration::from_secs(60);
-const TLS_HANDSHAKE: u8 = 0x16;
 
 pub(super) async fn log_in(mut wire: Wire, mut seat: Seat) {
     let startup = match timeout(STARTUP_TIMEOUT, read_startup(&mut wire, &seat.frontend)).await {
@@ -63,41 +63,6 @@ impl Client {
         Status::Idle.write(out);
         self
     }
-}
-
-/// `None` if the connection was only a cancel request.
-async fn read_startup(wire: &mut Wire, frontend: &Frontend) -> Result<Option<Startup>, Failure> {
-    let violation = |cause| Failure::from(PgError::fatal(code::PROTOCOL_VIOLATION, cause));
-    // A client may ask for GSSAPI encryption and then for TLS.
-    for _ in 0..3 {
-        let len = loop {
-            match wire.input.first_chunk().map(|len| u32::from_be_bytes(*len) as usize) {
-                Some(_) if wire.input[0] == TLS_HANDSHAKE => return Ok(None),
-                Some(len) if !(8..=MAX_PACKET_LEN).contains(&len) => {
-                    return Err(violation("invalid length of startup packet"));
-                }
-                Some(len) if len <= wire.input.len() => break len,
-                _ => wire.fill().await?,
-            }
-        };
-        let packet = Packet::read(&wire.input[4..len])?;
-        wire.input.consume(len);
-        match packet {
-            Packet::Startup(startup) => return Ok(Some(startup)),
-            Packet::Cancel(key) => {
-                frontend.cancel(&key);
-                return Ok(None);
-            }
-            Packet::Encryption if !wire.input.is_empty() => {
-                return Err(violation("unencrypted data after an encryption request"));
-            }
-            Packet::Encryption => {
-                wire.output.push(b"N");
-                wire.flush().await?;
-            }
-        }
-    }
-    Err(violation("too many encryption requests"))
 }
 
 async fn admit(wire: &mut Wire, seat: &mut Seat, startup: &Startup) -> Result<(Arc<Pool>, Arc<Greeting>), Failure> {

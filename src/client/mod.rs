@@ -8,6 +8,7 @@ mod incoming;
 mod limits;
 mod local;
 mod login;
+mod opening;
 mod pids;
 mod relay;
 mod replication;

@@ -5,20 +5,29 @@
 #![allow(clippy::unwrap_used)]
 
 mod admission;
+mod authentication;
 mod batching;
 mod caching;
 mod connections;
+mod console;
 mod crowd;
 mod departures;
+mod deployment;
 mod differential;
+mod failover;
+mod fleet;
 mod herd;
+mod import;
 mod listen;
 mod merging;
 mod pins;
 mod prepared;
 mod protocol;
+mod reload;
 mod sequences;
 mod settings;
+mod status;
 pub mod support;
 mod threads;
+mod tls;
 mod verdicts;
