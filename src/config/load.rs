@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::num::{NonZeroU16, NonZeroUsize};
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,7 +10,9 @@ use serde::Deserialize;
 use serde_saphyr::Spanned;
 
 use super::cache::{CacheConfig, CacheEntry};
+use super::choices::AuthMethod;
 use super::classes::{ClassConfig, ClassEntry, Matcher};
+use super::database::{Database, DatabaseEntry};
 use super::schema::*;
 use super::url::Url;
 use super::value::{Auto, Given, List, Listen, Password, Value, given, mark_references};
@@ -33,30 +35,23 @@ pub struct Config {
     pub shutdown_grace: Duration,
     pub http: HttpConfig,
     pub log: LogConfig,
+    pub tls: TlsConfig,
+    pub auth: AuthConfig,
+    pub admin: AdminConfig,
+    pub fleet: FleetConfig,
+    pub proxy_protocol: ProxyProtocolConfig,
+    pub reuse_port: bool,
+    pub unix_socket: UnixSocketConfig,
+    pub shutdown_delay: Duration,
+    pub pid_file: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug)]
-pub struct Database {
-    /// A name, an address, or the folder of a Unix socket.
-    pub host: String,
-    pub port: u16,
-    /// The name on the server, if it is not the one that clients ask for.
-    pub dbname: Option<String>,
-    /// The credentials in its URL, which hold for this database only.
-    pub login: Option<(String, Password)>,
-    pub max_clients: Option<NonZeroUsize>,
-    pub pool: PoolConfig,
-    /// Here `transactions` is the database's own bucket, in addition to the overall one.
-    pub admission: AdmissionConfig,
-    pub breaker: BreakerConfig,
-    pub notify: NotifyConfig,
-}
-
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct User {
     pub password: Option<Password>,
     pub max_clients: Option<NonZeroUsize>,
     pub admission: UserAdmissionConfig,
+    pool: Option<PoolPatch>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -91,36 +86,32 @@ impl From<serde_saphyr::Error> for ConfigError {
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct File {
+pub(super) struct File {
     listen: Option<List<Listen>>,
     threads: Option<Given<Auto<NonZeroUsize>>>,
     min_threads: Option<Given<NonZeroUsize>>,
     max_clients: Option<Given<Auto<NonZeroUsize>>>,
     databases: Option<BTreeMap<Given<String>, Spanned<DatabaseEntry>>>,
     users: Option<BTreeMap<Given<String>, Spanned<UserEntry>>>,
-    pool: Option<PoolPatch>,
-    admission: Option<AdmissionPatch>,
-    breaker: Option<BreakerPatch>,
-    notify: Option<NotifyPatch>,
+    pub pool: Option<PoolPatch>,
+    pub admission: Option<AdmissionPatch>,
+    pub breaker: Option<BreakerPatch>,
+    pub notify: Option<NotifyPatch>,
     classes: Option<Vec<Spanned<ClassEntry>>>,
     cache: Option<Spanned<CacheEntry>>,
     shutdown_grace: Option<Given<Duration>>,
     http: Option<HttpPatch>,
     log: Option<LogPatch>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct DatabaseEntry {
-    url: Option<Given<Url>>,
-    host: Option<Given<String>>,
-    port: Option<Given<NonZeroU16>>,
-    dbname: Option<Given<String>>,
-    max_clients: Option<Given<NonZeroUsize>>,
-    pool: Option<PoolPatch>,
-    admission: Option<AdmissionPatch>,
-    breaker: Option<BreakerPatch>,
-    notify: Option<NotifyPatch>,
+    tls: Option<Spanned<TlsPatch>>,
+    pub server_tls: Option<ServerTlsPatch>,
+    auth: Option<Spanned<AuthPatch>>,
+    admin: Option<AdminPatch>,
+    fleet: Option<FleetPatch>,
+    proxy_protocol: Option<ProxyProtocolPatch>,
+    reuse_port: Option<Given<bool>>,
+    unix_socket: Option<UnixSocketPatch>,
+    shutdown_delay: Option<Given<Duration>>,
+    pid_file: Option<Given<Option<PathBuf>>>,
 }
 
 #[derive(Deserialize)]
@@ -130,9 +121,11 @@ struct UserEntry {
     password_file: Option<Given<PathBuf>>,
     max_clients: Option<Given<NonZeroUsize>>,
     admission: Option<UserAdmissionPatch>,
+    pool: Option<PoolPatch>,
 }
 
-fn read_text(path: &Path) -> Result<String, String> {
+/// An error reads on from the file's name.
+pub fn read_text(path: &Path) -> Result<String, String> {
     let file = std::fs::File::open(path).map(|file| std::io::Read::take(file, MAX_FILE_BYTES + 1));
     let text = file.and_then(std::io::read_to_string).map_err(|cause| format!("cannot be read: {cause}"))?;
     if text.len() as u64 > MAX_FILE_BYTES {
@@ -158,13 +151,14 @@ fn resolve_each<Entry, Resolved>(
 
 impl Config {
     pub fn from_file(path: &Path) -> Result<Self, ConfigError> {
-        Self::from_yaml(&read_text(path)?, path.parent().unwrap_or(path))
+        let path = std::path::absolute(path).map_err(|cause| cause.to_string())?;
+        Self::from_yaml(&read_text(&path)?, path.parent().unwrap_or(&path))
     }
 
     /// Relative paths in the text start from `folder`.
     pub fn from_yaml(text: &str, folder: &Path) -> Result<Self, ConfigError> {
         let file = serde_saphyr::from_str::<Option<File>>(&mark_references(text))?.unwrap_or_default();
-        let databases = resolve_each("database", &file.databases, |entry| entry.resolve(&file))?;
+        let databases = resolve_each("database", &file.databases, |entry| entry.resolve(&file, folder))?;
         let users = resolve_each("user", &file.users, |entry| entry.resolve(folder))?;
         if databases.is_empty() {
             return Err("`databases` is required, for example `databases: {app: {host: 127.0.0.1}}`"
@@ -174,7 +168,7 @@ impl Config {
         if file.listen.as_ref().is_some_and(|listen| listen.0.is_empty()) {
             return Err("`listen` has no address".to_string().into());
         }
-        file.complete(databases, users)
+        file.complete(databases, users, folder)
     }
 
     /// Serves the URL's database, or every database if it names none.
@@ -184,8 +178,8 @@ impl Config {
             return Err("the URL needs a user and a password: clients log in with them".to_string().into());
         }
         let (name, file) = (url.dbname.clone().unwrap_or(ANY_DATABASE.into()), File::default());
-        let database = DatabaseEntry { url: Some(Given(url)), ..DatabaseEntry::default() }.resolve(&file)?;
-        file.complete([(name, database)].into(), BTreeMap::new())
+        let database = DatabaseEntry::from(url).resolve(&file, Path::new(""))?;
+        file.complete([(name, database)].into(), BTreeMap::new(), Path::new(""))
     }
 
     /// The entry that serves a database name, and the entry's own name.
@@ -198,6 +192,20 @@ impl Config {
         in_url.map(|login| &login.1).or_else(|| self.users.get(user)?.password.as_ref())
     }
 
+    /// The database's `pool`, with the user's overrides.
+    pub fn pool_of(&self, database: &Database, user: &str) -> PoolConfig {
+        let pool = self.users.get(user).iter().fold(database.pool.clone(), |pool, user| pool.patched(&user.pool));
+        PoolConfig { min: pool.min.min(pool.size.get()), ..pool }
+    }
+
+    /// Whether users may exist that these settings do not name.
+    fn has_unlisted_users(&self) -> bool {
+        let AuthConfig { method, hba_file, userlist, .. } = &self.auth;
+        let is_looked_up = self.databases.values().any(|entry| entry.auth.user.is_some());
+        let needs_no_password = matches!(method, AuthMethod::Cert | AuthMethod::Peer | AuthMethod::Trust);
+        is_looked_up || needs_no_password || hba_file.is_some() || userlist.is_some()
+    }
+
     /// The users that have credentials for a database.
     pub fn users_of<'a>(&'a self, database: &'a Database) -> impl Iterator<Item = &'a String> {
         let in_url = database.login.as_ref().map(|login| &login.0);
@@ -207,8 +215,11 @@ impl Config {
 
     /// A misspelt name would leave the class's limits off without a word.
     fn check_matcher(&self, class: &ClassConfig) -> Result<(), String> {
-        let is_user =
-            |name: &String| self.databases.values().flat_map(|entry| self.users_of(entry)).any(|user| user == name);
+        let is_user = |name: &String| {
+            self.has_unlisted_users()
+                || self.users.contains_key(name)
+                || self.databases.values().flat_map(|entry| self.users_of(entry)).any(|user| user == name)
+        };
         let unknown = |kind, name| Err(format!("class `{}`: there is no {kind} `{name}` to match", class.name));
         match &class.matcher {
             Some(Matcher { user: Some(name), .. }) if !is_user(name) => unknown("user", name),
@@ -224,10 +235,15 @@ impl Config {
 }
 
 impl File {
+    pub fn auth(&self) -> AuthConfig {
+        AuthConfig::default().patched(&self.auth.as_ref().map(|auth| auth.value.clone()))
+    }
+
     fn complete(
         self,
         databases: BTreeMap<String, Database>,
         users: BTreeMap<String, User>,
+        folder: &Path,
     ) -> Result<Config, ConfigError> {
         let mut classes: Vec<ClassConfig> = Vec::new();
         for entry in self.classes.iter().flatten() {
@@ -243,6 +259,15 @@ impl File {
         let default_listen = || vec![Listen::Tcp(SocketAddr::from((Ipv4Addr::LOCALHOST, DEFAULT_PORT)))];
         let config = Config {
             classes,
+            auth: self.auth().anchored(folder),
+            tls: TlsConfig::default().patched(&self.tls.as_ref().map(|tls| tls.value.clone())).anchored(folder),
+            admin: AdminConfig::default().patched(&self.admin),
+            fleet: FleetConfig::default().patched(&self.fleet),
+            proxy_protocol: ProxyProtocolConfig::default().patched(&self.proxy_protocol),
+            reuse_port: false.patched(&self.reuse_port),
+            unix_socket: UnixSocketConfig::default().patched(&self.unix_socket),
+            shutdown_delay: Duration::ZERO.patched(&self.shutdown_delay),
+            pid_file: given(&self.pid_file).flatten().anchored(folder),
             cache: self.cache.map(|cache| cache.value).unwrap_or_default().resolve().map_err(in_cache)?,
             listen: self.listen.map_or_else(default_listen, |listen| listen.0),
             threads: Auto(None).patched(&self.threads),
@@ -253,11 +278,16 @@ impl File {
             admission: AdmissionConfig::default().patched(&self.admission),
             shutdown_grace: Duration::from_secs(25).patched(&self.shutdown_grace),
             http: HttpConfig::default().patched(&self.http),
-            log: LogConfig::default().patched(&self.log),
+            log: LogConfig::default().patched(&self.log).anchored(folder),
         };
+        config.tls.check().map_err(|cause| ConfigError { line: self.tls.map(|tls| tls.referenced.line()), cause })?;
+        if config.auth.method == AuthMethod::Cert && config.auth.hba_file.is_none() && config.tls.ca.is_none() {
+            let cause = "auth.method cert needs tls.ca, to verify clients' certificates with".into();
+            return Err(ConfigError { line: self.auth.map(|auth| auth.referenced.line()), cause });
+        }
         for warm in &config.cache.warm {
             let database = config.database(&warm.database).map(|(_, entry)| entry);
-            if database.is_none() || config.password(database, &warm.user).is_none() {
+            if database.is_none() || (config.password(database, &warm.user).is_none() && !config.has_unlisted_users()) {
                 return Err(in_cache(format!(
                     "cache.warm: user `{}` cannot log in to database `{}`",
                     warm.user, warm.database
@@ -271,41 +301,10 @@ impl File {
     }
 }
 
-impl DatabaseEntry {
-    fn resolve(&self, file: &File) -> Result<Database, String> {
-        let url = given(&self.url).unwrap_or_default();
-        let inherited = AdmissionConfig::default().patched(&file.admission);
-        let database = Database {
-            host: given(&self.host)
-                .or(url.host)
-                .filter(|host| !host.is_empty())
-                .ok_or("it needs a `host` or a `url`")?,
-            port: given(&self.port).or(url.port).map_or(5432, NonZeroU16::get),
-            dbname: given(&self.dbname).or(url.dbname),
-            login: url.user.zip(url.password),
-            max_clients: given(&self.max_clients),
-            pool: PoolConfig::default().patched(&file.pool).patched(&self.pool),
-            admission: AdmissionConfig { transactions: Default::default(), ..inherited }.patched(&self.admission),
-            breaker: BreakerConfig::default().patched(&file.breaker).patched(&self.breaker),
-            notify: NotifyConfig::default().patched(&file.notify).patched(&self.notify),
-        };
-        if database.host.matches(':').count() == 1 {
-            return Err("`host` cannot have a port in it: use `port`".into());
-        }
-        if database.pool.min > database.pool.size.get() {
-            return Err(format!("pool.min ({}) is above pool.size ({})", database.pool.min, database.pool.size));
-        }
-        Ok(database)
-    }
-}
-
 impl UserEntry {
     fn resolve(&self, folder: &Path) -> Result<User, String> {
         let password = match (given(&self.password), given(&self.password_file)) {
             (Some(_), Some(_)) => return Err("give `password` or `password_file`, not both".into()),
-            (None, None) if self.admission.is_none() && self.max_clients.is_none() => {
-                return Err("it needs a `password` or a `password_file`".into());
-            }
             (password, None) => password,
             (None, Some(path)) => {
                 let text = read_text(&folder.join(&path)).map_err(|cause| format!("{} {cause}", path.display()))?;
@@ -316,6 +315,7 @@ impl UserEntry {
             password,
             max_clients: given(&self.max_clients),
             admission: UserAdmissionConfig::default().patched(&self.admission),
+            pool: self.pool.clone(),
         })
     }
 }
@@ -335,7 +335,7 @@ mod tests {
              databases: {a: {host: h, port: ${PGSLUICE_UNSET:-6000}, pool: {size: 3, mode: SESSION}}}",
         );
         let database = &config.unwrap().databases["a"];
-        assert_eq!((database.port, database.pool.size.get(), database.pool.min), (6000, 3, 2));
+        assert_eq!((database.hosts[0].port, database.pool.size.get(), database.pool.min), (6000, 3, 2));
         assert_eq!(database.admission.transactions.bucket(), None);
     }
 
@@ -344,7 +344,7 @@ mod tests {
         let error = |rest: &str| load(&format!("databases:\n  a: {{host: h}}\n{rest}")).unwrap_err();
         assert_eq!(error("pool:\n  sise: 3"), "line 4: unknown key `sise`; did you mean `size`?");
         assert_eq!(error("pool:\n  min: 1\n  size: 0"), "line 5: `0` is not a whole number above zero");
-        assert_eq!(error("  b: {port: 1}"), "line 3: database `b`: it needs a `host` or a `url`");
+        assert_eq!(error("  b: {port: 1}"), "line 3: database `b`: it needs a `host`, `hosts` or a `url`");
         assert!(error("shutdown_grace: 5").starts_with("line 3: `5` is not a duration"));
         assert!(error("  a: {host: again}").starts_with("line 3: "));
     }
@@ -390,7 +390,7 @@ mod tests {
     fn a_url_alone_is_enough() {
         let config = Config::from_url("postgresql://app:p%40ss@[::1]:5433/shop?sslmode=prefer").unwrap();
         let database = &config.databases["shop"];
-        assert_eq!((&*database.host, database.port), ("::1", 5433));
+        assert_eq!((&*database.hosts[0].name, database.hosts[0].port), ("::1", 5433));
         assert!(config.password(Some(database), "app") == Some(&Password::Plain("p@ss".into())));
         assert!(config.password(None, "app").is_none());
     }

@@ -1,14 +1,20 @@
 //! The settings: their schema and defaults, and reading them from a file or a URL.
 
 mod cache;
+mod choices;
 mod classes;
+mod database;
 mod load;
+mod places;
 mod schema;
 mod url;
 mod value;
 
 pub use cache::{CacheConfig, WarmStatement};
+pub use choices::*;
 pub use classes::ClassConfig;
-pub use load::{Config, Database};
+pub use database::Database;
+pub use load::{Config, ConfigError, User, read_text};
+pub use places::{FileMode, Host, Roots};
 pub use schema::*;
-pub use value::{Batching, Listen, LogFormat, Mode, Password};
+pub use value::{Auto, Batching, Listen, Password, Value};

@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::de::{self, Deserialize, Deserializer, Visitor};
@@ -19,6 +19,9 @@ pub trait Value: Sized + Clone {
     fn is_zero_time(&self) -> bool {
         false
     }
+
+    /// Makes a relative path start from this folder.
+    fn anchor(&mut self, _folder: &Path) {}
 }
 
 /// A value in a file.
@@ -36,7 +39,7 @@ pub fn given<T: Clone>(value: &Option<Given<T>>) -> Option<T> {
 }
 
 /// One value or a list of them.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct List<T>(pub Vec<T>);
 
 impl<'de, T: Value> Deserialize<'de> for List<T> {
@@ -110,7 +113,11 @@ impl Value for String {
 
 impl Value for PathBuf {
     fn parse(text: &str) -> Result<Self, String> {
-        Ok(text.into())
+        if text.is_empty() { Err("the path is empty".into()) } else { String::parse(text).map(Self::from) }
+    }
+
+    fn anchor(&mut self, folder: &Path) {
+        *self = folder.join(&self);
     }
 }
 
@@ -119,6 +126,10 @@ impl<T: Value> Value for Option<T> {
         let is_absent = ["unlimited", "off", "none"].iter().any(|word| text.trim().eq_ignore_ascii_case(word));
         // As in PostgreSQL, a time limit of zero is no limit.
         if is_absent { Ok(None) } else { Ok(Some(T::parse(text)?).filter(|value| !value.is_zero_time())) }
+    }
+
+    fn anchor(&mut self, folder: &Path) {
+        self.iter_mut().for_each(|value| value.anchor(folder));
     }
 }
 
@@ -203,7 +214,7 @@ impl Value for Duration {
     }
 }
 
-fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
+pub fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
     let found = choices.iter().find(|(name, _)| text.trim().eq_ignore_ascii_case(name)).map(|choice| choice.1);
     let names: Vec<_> = choices.iter().map(|choice| choice.0).collect();
     found.ok_or(format!("`{text}` is not one of {}", names.join(", ")))
@@ -212,19 +223,6 @@ fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
 impl Value for bool {
     fn parse(text: &str) -> Result<Self, String> {
         choice(text, &[("true", true), ("false", false), ("yes", true), ("no", false), ("on", true), ("off", false)])
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    Transaction,
-    Session,
-    Statement,
-}
-
-impl Value for Mode {
-    fn parse(text: &str) -> Result<Self, String> {
-        choice(text, &[("transaction", Self::Transaction), ("session", Self::Session), ("statement", Self::Statement)])
     }
 }
 
@@ -242,18 +240,6 @@ impl Value for Batching {
             Ok(is_on) => Ok(if is_on { Self::WhenItHelps } else { Self::Never }),
             Err(_) => choice(text, &[("true", Self::WhenItHelps), ("false", Self::Never), ("always", Self::Always)]),
         }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LogFormat {
-    Text,
-    Json,
-}
-
-impl Value for LogFormat {
-    fn parse(text: &str) -> Result<Self, String> {
-        choice(text, &[("text", Self::Text), ("json", Self::Json)])
     }
 }
 
@@ -333,6 +319,8 @@ impl std::str::FromStr for Listen {
 pub enum Password {
     Plain(String),
     Scram(Verifier),
+    /// The 32 hex digits of md5(password + user), in lower case.
+    Md5(String),
 }
 
 impl fmt::Debug for Password {
@@ -347,7 +335,7 @@ impl Value for Password {
         if text.is_empty() {
             Err("the password is empty".into())
         } else if is_md5 {
-            Err("an md5 verifier cannot serve a SCRAM login: give the password or its SCRAM verifier".into())
+            Ok(Self::Md5(text[3..].to_lowercase()))
         } else if text.starts_with("SCRAM-SHA-256$") {
             Verifier::parse(text).map(Self::Scram).ok_or("the SCRAM verifier is incomplete".into())
         } else {

@@ -1,0 +1,144 @@
+//! One entry of `databases`: its own keys go before its URL's, and those before the file's overall ones.
+
+use std::collections::BTreeMap;
+use std::num::{NonZeroU16, NonZeroUsize};
+use std::path::Path;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::choices::Target;
+use super::load::File;
+use super::places::{Host, HostEntry, POSTGRES_PORT};
+use super::schema::*;
+use super::url::Url;
+use super::value::{Given, List, Password, given};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Database {
+    /// The first of `hosts`.
+    pub host: String,
+    pub port: u16,
+    /// Never empty.
+    pub hosts: Vec<Host>,
+    pub target: Target,
+    pub max_lag: Option<Duration>,
+    pub failover_wait: Duration,
+    /// The name on the server, if it is not the one that clients ask for.
+    pub dbname: Option<String>,
+    /// The credentials in its URL, which hold for this database only.
+    pub login: Option<(String, Password)>,
+    /// Every client reaches the server as this user.
+    pub user: Option<String>,
+    /// That user's password, for the server only.
+    pub password: Option<Password>,
+    /// Defaults for its clients' sessions, with names in lower case.
+    pub settings: Vec<(String, Vec<u8>)>,
+    pub max_clients: Option<NonZeroUsize>,
+    pub auth: LookupConfig,
+    pub server_tls: ServerTlsConfig,
+    /// Without any user's overrides: see `Config::pool_of`.
+    pub pool: PoolConfig,
+    /// Here `transactions` is the database's own bucket, in addition to the overall one.
+    pub admission: AdmissionConfig,
+    pub breaker: BreakerConfig,
+    pub notify: NotifyConfig,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DatabaseEntry {
+    url: Option<Given<Url>>,
+    host: Option<Given<HostEntry>>,
+    hosts: Option<List<HostEntry>>,
+    port: Option<Given<NonZeroU16>>,
+    target: Option<Given<Target>>,
+    max_lag: Option<Given<Option<Duration>>>,
+    failover_wait: Option<Given<Duration>>,
+    dbname: Option<Given<String>>,
+    user: Option<Given<String>>,
+    password: Option<Given<Password>>,
+    settings: Option<BTreeMap<Given<String>, Given<String>>>,
+    max_clients: Option<Given<NonZeroUsize>>,
+    auth: Option<LookupPatch>,
+    server_tls: Option<ServerTlsPatch>,
+    pool: Option<PoolPatch>,
+    admission: Option<AdmissionPatch>,
+    breaker: Option<BreakerPatch>,
+    notify: Option<NotifyPatch>,
+}
+
+impl From<Url> for DatabaseEntry {
+    fn from(url: Url) -> Self {
+        Self { url: Some(Given(url)), ..Self::default() }
+    }
+}
+
+impl DatabaseEntry {
+    fn hosts(&self, url: &Url) -> Result<Vec<Host>, String> {
+        let port = given(&self.port);
+        let entries = match (given(&self.host), &self.hosts) {
+            (Some(_), Some(_)) => return Err("give `host` or `hosts`, not both".into()),
+            (Some(HostEntry { port: Some(_), .. }), _) => {
+                return Err("`host` cannot have a port in it: use `port`".into());
+            }
+            (Some(host), None) => {
+                vec![HostEntry { port: port.or(url.hosts.first().and_then(|host| host.port)), ..host }]
+            }
+            (None, Some(List(hosts))) => hosts.clone(),
+            (None, None) => {
+                url.hosts.iter().map(|host| HostEntry { port: port.or(host.port), ..host.clone() }).collect()
+            }
+        };
+        let port = port.map_or(POSTGRES_PORT, NonZeroU16::get);
+        let hosts: Vec<_> = entries.into_iter().map(|entry| entry.or_port(port)).collect();
+        match hosts.iter().enumerate().find(|(index, host)| hosts[..*index].contains(host)) {
+            Some((_, host)) => Err(format!("{host} is listed twice")),
+            None if hosts.is_empty() => Err("it needs a `host`, `hosts` or a `url`".into()),
+            None => Ok(hosts),
+        }
+    }
+
+    pub(super) fn resolve(&self, file: &File, folder: &Path) -> Result<Database, String> {
+        let url = given(&self.url).unwrap_or_default();
+        let hosts = self.hosts(&url)?;
+        let inherited = AdmissionConfig::default().patched(&file.admission);
+        let AuthConfig { query, user, dbname, .. } = file.auth();
+        let own_settings = self.settings.iter().flatten().map(|(name, value)| (name.0.clone(), value.0.clone()));
+        let settings =
+            url.settings.into_iter().chain(own_settings).map(|(name, value)| (name.to_lowercase(), value.into()));
+        let server_tls = ServerTlsConfig::default().patched(&file.server_tls).patched(&Some(url.tls));
+        let database = Database {
+            host: hosts[0].name.clone(),
+            port: hosts[0].port,
+            target: given(&self.target).or(url.target).unwrap_or(if hosts.len() > 1 {
+                Target::Primary
+            } else {
+                Target::Any
+            }),
+            hosts,
+            max_lag: Some(Duration::from_secs(10)).patched(&self.max_lag),
+            failover_wait: Duration::from_secs(30).patched(&self.failover_wait),
+            dbname: given(&self.dbname).or(url.dbname),
+            login: url.user.zip(url.password),
+            user: given(&self.user),
+            password: given(&self.password),
+            settings: BTreeMap::from_iter(settings).into_iter().collect(),
+            max_clients: given(&self.max_clients),
+            auth: LookupConfig { query, user, dbname }.patched(&self.auth),
+            server_tls: server_tls.patched(&self.server_tls).anchored(folder),
+            pool: PoolConfig::default().patched(&file.pool).patched(&self.pool),
+            admission: AdmissionConfig { transactions: Default::default(), ..inherited }.patched(&self.admission),
+            breaker: BreakerConfig::default().patched(&file.breaker).patched(&self.breaker),
+            notify: NotifyConfig::default().patched(&file.notify).patched(&self.notify),
+        };
+        database.server_tls.check()?;
+        if database.password.is_some() && database.user.is_none() {
+            return Err("`password` needs a `user` beside it".into());
+        }
+        if database.pool.min > database.pool.size.get() {
+            return Err(format!("pool.min ({}) is above pool.size ({})", database.pool.min, database.pool.size));
+        }
+        Ok(database)
+    }
+}
