@@ -2,9 +2,10 @@
 //! so the usual cost of a query is one pass of the lexer and one lookup.
 
 use std::cell::RefCell;
+use std::cmp::Reverse;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use quick_cache::sync::Cache;
@@ -34,6 +35,16 @@ pub struct Shape {
     pub refreshing: AtomicBool,
     /// It has run without advancing a sequence that it might have.
     pub skips_sequences: AtomicBool,
+    runs: AtomicU64,
+    backend_micros: AtomicU64,
+}
+
+/// What a shape has used since it was first seen. A transaction counts under its first statement.
+#[derive(Debug, PartialEq, Eq)]
+pub struct ShapeUse {
+    pub label: String,
+    pub runs: u64,
+    pub backend_time: Duration,
 }
 
 /// One text, analysed.
@@ -50,6 +61,12 @@ impl Shape {
     /// Stands for work that is not one statement.
     pub fn labelled(label: &str) -> Arc<Self> {
         Shapes::default().analyse(format!("\"{label}\"").as_bytes(), Dialect::default()).shape
+    }
+
+    #[inline]
+    pub fn ran_for(&self, time: Duration) {
+        self.runs.fetch_add(1, Relaxed);
+        self.backend_micros.fetch_add(time.as_micros() as u64, Relaxed);
     }
 
     /// For metrics and logs. It has no literals.
@@ -97,6 +114,21 @@ thread_local! {
 }
 
 impl Shapes {
+    /// Those that have used the most backend time, most first.
+    pub fn busiest(&self, most: usize) -> Vec<ShapeUse> {
+        let read = |(_, shape): (_, Arc<Shape>)| (shape.backend_micros.load(Relaxed), shape.runs.load(Relaxed), shape);
+        let mut used: Vec<_> = self.0.iter().map(read).filter(|(_, runs, _)| *runs > 0).collect();
+        used.sort_unstable_by_key(|(micros, ..)| Reverse(*micros));
+        used.truncate(most);
+        used.into_iter()
+            .map(|(micros, runs, shape)| ShapeUse {
+                label: shape.label(),
+                runs,
+                backend_time: Duration::from_micros(micros),
+            })
+            .collect()
+    }
+
     pub fn analyse(&self, text: &[u8], dialect: Dialect) -> Sql {
         SCRATCH.with_borrow_mut(|key| {
             key.clear();
@@ -119,6 +151,8 @@ impl Shapes {
                     refreshing: AtomicBool::default(),
                     pace: Pace::default(),
                     skips_sequences: AtomicBool::default(),
+                    runs: AtomicU64::default(),
+                    backend_micros: AtomicU64::default(),
                 });
                 self.0.insert(shape.text.clone(), shape.clone());
                 shape
@@ -227,6 +261,22 @@ mod tests {
         assert!(!same_shape("select \"A\"", "select a"));
         assert!(!same_shape("begin", "begin /*"));
         assert!(!same_shape("select a ? b", "select a 1 b"));
+    }
+
+    #[test]
+    fn the_busiest_shapes_are_those_with_the_most_time_however_often_they_ran() {
+        let shapes = Shapes::default();
+        for (text, millis) in [("select 1", 2), ("select 2", 3), ("select a from t", 9), ("select b from t", 1)] {
+            shapes.analyse(text.as_bytes(), Dialect::default()).shape.ran_for(Duration::from_millis(millis));
+        }
+        shapes.analyse(b"select never_run", Dialect::default());
+        let used = |label: &str, runs, millis| ShapeUse {
+            label: label.into(),
+            runs,
+            backend_time: Duration::from_millis(millis),
+        };
+        assert_eq!(shapes.busiest(2), [used("select a from t", 1, 9), used("select ?", 2, 5)]);
+        assert_eq!(shapes.busiest(10).len(), 3);
     }
 
     #[test]
