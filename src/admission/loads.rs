@@ -158,6 +158,7 @@ impl Loads {
         let load = self.by_shape.get_mut(&id).expect("a shape that is present is kept");
         self.unanswered -= notable(std::mem::take(&mut load.unanswered));
         (load.running, load.present, load.spent) = (load.running - 1, load.present - 1, load.spent + held);
+        load.shape.ran_for(Duration::from_secs_f64(held));
         match ending {
             Ending::Answered(busy) => load.learn(held, busy.as_secs_f64(), now),
             // It only shows how long the shape takes at least.

@@ -195,7 +195,7 @@ impl Client {
         let mut claim = pool.claim(behind_begin.as_ref().or(opening.map(|opening| &opening.sql)), &settings, arrival);
         let mut admission = pin!(async {
             if let Some((shareable, cache)) = shared {
-                return shareable.serve(&pool, &cache, &mut claim, arrival).await;
+                return shareable.serve(&pool, &cache, &mut claim, arrival).await.inspect(|_| claim.count_admitted());
             }
             if !is_free {
                 claim.pass_gates().await?;

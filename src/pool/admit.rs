@@ -23,6 +23,8 @@ pub struct Claim<'a> {
     class: Option<&'a Class>,
     demand: Demand,
     permits: Vec<OwnedSemaphorePermit>,
+    /// It is counted as a transaction, and not yet as admitted.
+    is_undecided: bool,
 }
 
 impl Pool {
@@ -46,7 +48,7 @@ impl Pool {
             deadline: arrival + max_wait,
             patience: patience.map(|timeout| timeout.max(Duration::from_millis(100))),
         };
-        Claim { pool: self, class, demand, permits }
+        Claim { pool: self, class, demand, permits, is_undecided: false }
     }
 
     /// For work on behalf of several clients, each of whom has passed the buckets.
@@ -62,7 +64,7 @@ impl Pool {
             deadline,
             patience: None,
         };
-        Claim { pool: self, class: None, demand, permits: Vec::new() }
+        Claim { pool: self, class: None, demand, permits: Vec::new(), is_undecided: false }
     }
 }
 
@@ -92,6 +94,7 @@ impl Claim<'_> {
     #[inline]
     pub async fn pass_gates(&mut self) -> Result<(), PgError> {
         self.pool.stats.transactions.increment(1);
+        self.is_undecided = true;
         if self.class.is_none() && self.pool.gates.is_empty() {
             return Ok(());
         }
@@ -125,6 +128,14 @@ impl Claim<'_> {
     pub async fn lease(&mut self, settings: &Settings) -> Result<Lease, PgError> {
         let mut lease = self.pool.lease(self.demand.clone(), settings).await.map_err(|error| self.explain(error))?;
         lease.permits = std::mem::take(&mut self.permits);
+        self.count_admitted();
         Ok(lease)
+    }
+
+    #[inline]
+    pub fn count_admitted(&mut self) {
+        if std::mem::take(&mut self.is_undecided) {
+            self.pool.stats.admitted.increment(1);
+        }
     }
 }

@@ -60,6 +60,8 @@ pub struct Runner {
     settings: Settings,
     /// The backend has an `application_name` that the settings lack.
     is_misnamed: bool,
+    /// Its lease is not counted under the shapes of its reads.
+    is_batch: bool,
     max_reply: usize,
     flights: VecDeque<Flight>,
     /// Of the first flight.
@@ -75,7 +77,7 @@ pub struct Runner {
 impl Runner {
     /// Gives the backend these settings, unless it has them, leaving aside the application's name if they have none.
     pub async fn start(lease: Lease, settings: &Settings, max_reply: usize) -> Option<Self> {
-        Self::prepare(lease, settings, max_reply, false).await
+        Some(Self { is_batch: true, ..Self::prepare(lease, settings, max_reply, false).await? })
     }
 
     /// Runs one read. The recipient's sender is dropped if the backend fails.
@@ -110,6 +112,7 @@ impl Runner {
             lease,
             settings: settings.clone(),
             is_misnamed,
+            is_batch: false,
             max_reply,
             flights,
             reply,
@@ -288,6 +291,9 @@ impl Runner {
             let now = Instant::now();
             let each = (now - std::mem::replace(&mut self.last_progress, now)) / landed.len() as u32;
             for flight in landed {
+                if self.is_batch {
+                    flight.shape.ran_for(each);
+                }
                 flight.shape.pace.took(each.saturating_sub(self.lease.meter.round_trip()));
                 if flight.extended.as_ref().is_some_and(is_unnamed) {
                     flight.shape.pace.unnamed_took(each, flight.slot.is_some());

@@ -41,6 +41,7 @@ impl Drop for Part {
 pub struct Stats {
     labels: [Label; 2],
     pub transactions: Counter,
+    pub(super) admitted: Counter,
     pub local_answers: Counter,
     pub abandoned: Counter,
     pub clients: Gauge,
@@ -66,6 +67,7 @@ impl Stats {
         let part = |name| Part(gauge!(name, labels.iter()), AtomicUsize::new(0));
         Self {
             transactions: counter!("pgsluice_transactions_total", labels.iter()),
+            admitted: counter!("pgsluice_admitted_total", labels.iter()),
             local_answers: counter!("pgsluice_local_answers_total", labels.iter()),
             abandoned: counter!("pgsluice_abandoned_total", labels.iter()),
             clients: gauge!("pgsluice_clients", labels.iter()),

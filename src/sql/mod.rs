@@ -17,5 +17,5 @@ pub use hints::Pattern;
 pub use lexer::Dialect;
 pub use rewrite::{Edits, Shifts};
 pub use scan::{SequenceRead, scan_routine};
-pub use shape::{Shape, Shapes, Sql};
+pub use shape::{Shape, ShapeUse, Shapes, Sql};
 pub use verdict::{Effects, Name, Usage, Verdict};
