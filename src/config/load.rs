@@ -49,6 +49,7 @@ pub struct Config {
 #[derive(Clone, Debug, PartialEq)]
 pub struct User {
     pub password: Option<Password>,
+    pub password_file: Option<PathBuf>,
     pub max_clients: Option<NonZeroUsize>,
     pub admission: UserAdmissionConfig,
     pool: Option<PoolPatch>,
@@ -313,6 +314,7 @@ impl UserEntry {
         };
         Ok(User {
             password,
+            password_file: given(&self.password_file).anchored(folder),
             max_clients: given(&self.max_clients),
             admission: UserAdmissionConfig::default().patched(&self.admission),
             pool: self.pool.clone(),

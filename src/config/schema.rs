@@ -207,6 +207,7 @@ sections! {
         hba_file: Option<PathBuf> = "off",
         ident_file: Option<PathBuf> = "off",
         userlist: Option<PathBuf> = "off",
+        allow_unlisted: Auto<bool> = "auto",
         query: Option<String> = "off",
         user: Option<String> = "off",
         dbname: Option<String> = "off",
@@ -233,6 +234,7 @@ sections! {
     UnixSocketConfig, UnixSocketPatch {
         mode: FileMode = "0777",
         group: Option<String> = "off",
+        port: Auto<std::num::NonZeroU16> = "auto",
     }
 }
 
