@@ -137,7 +137,7 @@ pub fn write_startup<'a>(out: &mut Vec<u8>, parameters: impl IntoIterator<Item =
 }
 
 /// Reads `-c name=value` and `--name=value` out of the `options` parameter.
-fn read_options(options: &[u8]) -> Result<Vec<(String, Vec<u8>)>, PgError> {
+pub fn read_options(options: &[u8]) -> Result<Vec<(String, Vec<u8>)>, PgError> {
     let mut words = split_words(options).into_iter();
     let mut settings = Vec::new();
     while let Some(word) = words.next() {

@@ -74,7 +74,7 @@ impl Hints {
 }
 
 /// A run of whole words in a statement's shape, so letter case, spacing, comments and literals do not matter.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Pattern(Box<[u8]>);
 
 impl Pattern {
