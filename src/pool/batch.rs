@@ -6,7 +6,8 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::pin::pin;
+use std::io;
+use std::pin::{Pin, pin};
 use std::sync::{Arc, LazyLock};
 use std::task::Poll;
 use std::time::{Duration, Instant};
@@ -14,7 +15,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
-use tokio::time::sleep_until;
+use tokio::time::{Sleep, sleep_until};
 
 use super::runner::Runner;
 use super::{Answer, Pool, Read};
@@ -31,8 +32,6 @@ const MAX_DEPTH: usize = 128;
 const SLICE: Duration = Duration::from_millis(4);
 /// After this long, reads that are stuck behind another are sent elsewhere.
 const STALL: Duration = Duration::from_millis(25);
-/// A stall that lasts this long is the read's doing, not the machine's.
-const LONG_STALL: Duration = Duration::from_millis(100);
 const WINDOW: Duration = Duration::from_millis(100);
 /// If no batch is answered sooner than this, waiting for a lane costs more than sharing one saves.
 const DISTANT: Duration = Duration::from_micros(400);
@@ -132,7 +131,7 @@ impl Pool {
 
     #[inline]
     fn add_lane(self: &Arc<Self>, batches: &mut Inner, settings: &Settings) {
-        let width = if batches.is_distant { usize::MAX } else { batches.width.value() }.min(self.most_lanes());
+        let width = batches.lanes_wanted(self.most_lanes());
         let Some(group) = batches.groups.get_mut(settings).filter(|group| !group.pending.is_empty()) else { return };
         if group.lanes < width {
             (group.lanes, group.starting) = (group.lanes + 1, group.starting + 1);
@@ -174,22 +173,9 @@ impl Lane {
                 }
                 let reads = batch.len();
                 runner.send(&mut batch);
-                // The timer is moved only when it fires, which is far less often than once a batch.
-                let replies = poll_fn(|cx| match runner.poll_replies(cx) {
-                    Poll::Pending => {
-                        while stall.as_mut().poll(cx).is_ready() {
-                            if sent.elapsed() >= STALL {
-                                return Poll::Ready(Ok(false));
-                            }
-                            stall.as_mut().reset((sent + STALL).into());
-                        }
-                        Poll::Pending
-                    }
-                    done => done.map_ok(|()| true),
-                });
-                match replies.await {
+                match answered_in_time(&mut runner, stall.as_mut(), sent).await {
                     Ok(true) => runner.lease.meter.finish_many(reads as u64),
-                    Ok(false) => return self.stalled(runner, sent).await,
+                    Ok(false) => return self.stalled(runner).await,
                     Err(_) => return,
                 }
                 pool.stats.batched(reads);
@@ -205,7 +191,7 @@ impl Lane {
             batches.record(finished, now, self.pool.most_lanes());
         }
         let depth = (SLICE.div_duration_f64(batches.per_read) as usize).clamp(1, MAX_DEPTH);
-        let width = if batches.is_distant { usize::MAX } else { batches.width.value() };
+        let width = batches.lanes_wanted(self.pool.most_lanes());
         let Some(group) = batches.groups.get_mut(&self.settings) else { return false };
         group.starting -= usize::from(std::mem::take(&mut self.is_starting));
         let Some(batch) = batch.filter(|_| group.lanes <= width) else {
@@ -222,14 +208,12 @@ impl Lane {
         !batch.is_empty()
     }
 
-    async fn stalled(self, mut runner: Runner, sent: Instant) {
-        let culprit = runner.release_followers();
-        culprit.iter().for_each(|shape| shape.pace.stalled());
+    async fn stalled(self, mut runner: Runner) {
+        runner.release_followers().iter().for_each(|culprit| culprit.pace.stalled());
         self.pool.stats.stalls.increment(1);
         // Reads that were waiting for this lane have waited long enough too.
         self.disband();
         runner.see_out().await;
-        culprit.filter(|_| sent.elapsed() >= LONG_STALL).into_iter().for_each(|shape| shape.pace.misbehaved());
     }
 
     /// Sends the waiting reads through admission one by one, where each is served or refused on its own terms.
@@ -238,6 +222,23 @@ impl Lane {
             self.pool.batches.0.lock().groups.get_mut(&self.settings).map(|group| std::mem::take(&mut group.pending));
         drop(pending);
     }
+}
+
+/// Waits for a batch, unless it stalls. The timer is moved only when it fires, which is far less often than once a batch.
+async fn answered_in_time(runner: &mut Runner, mut timer: Pin<&mut Sleep>, sent: Instant) -> io::Result<bool> {
+    poll_fn(|cx| {
+        if runner.poll_replies(cx)?.is_ready() {
+            return Poll::Ready(Ok(true));
+        }
+        while timer.as_mut().poll(cx).is_ready() {
+            if sent.elapsed() >= STALL {
+                return Poll::Ready(Ok(false));
+            }
+            timer.as_mut().reset((sent + STALL).into());
+        }
+        Poll::Pending
+    })
+    .await
 }
 
 impl Drop for Lane {
@@ -255,6 +256,11 @@ impl Drop for Lane {
 }
 
 impl Inner {
+    #[inline]
+    fn lanes_wanted(&self, most: usize) -> usize {
+        if self.is_distant { most } else { self.width.value().min(most) }
+    }
+
     fn record(&mut self, Finished { reads, sent, round_trip }: Finished, now: Instant, most_lanes: usize) {
         let took = now.saturating_duration_since(sent);
         self.per_read = (self.per_read * 7 + took.saturating_sub(round_trip) / reads as u32) / 8;

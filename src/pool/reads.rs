@@ -45,6 +45,14 @@ pub enum Answer {
     TooLarge,
 }
 
+impl ExtendedRead {
+    /// Whether it is the usual form of a one-off statement, which the client knows nothing about but its results.
+    #[inline]
+    pub(super) fn is_unnamed(&self) -> bool {
+        self.parses && self.statement.name.is_empty() && !self.describes_statement
+    }
+}
+
 impl Read {
     /// The same read, with something added to the end of its text.
     pub fn with_suffix(&self, suffix: &[u8], pool: &Pool) -> Self {

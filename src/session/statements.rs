@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -17,6 +17,8 @@ use crate::sql::{Dialect, Shapes, Sql};
 const MAX_CLIENT_BYTES: usize = 16 << 20;
 const STATEMENT_OVERHEAD: usize = 1024;
 const SHARED_BYTES: u64 = 16 << 20;
+/// In a second. Fewer would not repay a server-side statement, which the server plans six times before it keeps a plan.
+const OFTEN: u32 = 16;
 
 /// A statement's text and declared parameter types, shared by the clients that prepare it.
 #[derive(Debug)]
@@ -28,6 +30,8 @@ pub struct Text {
     hash: u64,
     /// What the server last said of it, under which settings, and when.
     verified: Mutex<Option<(Description, Settings, Instant)>>,
+    /// How often it has run in a batch, and since when.
+    runs: Mutex<Option<(u32, Instant)>>,
 }
 
 impl PartialEq for Text {
@@ -74,6 +78,16 @@ impl Text {
         verified.as_ref().filter(|last| last.1.parse_context() == settings.parse_context()).map(|last| last.0.clone())
     }
 
+    /// Counts a run. The first few of each second never pass, so they show what the text costs when parsed afresh.
+    #[inline]
+    pub fn runs_often(&self, now: Instant) -> bool {
+        let mut runs = self.runs.lock();
+        runs.take_if(|(_, since)| now >= *since + Duration::from_secs(1));
+        let (count, _) = runs.get_or_insert((0, now));
+        *count += 1;
+        *count > OFTEN
+    }
+
     fn size(&self) -> usize {
         STATEMENT_OVERHEAD + self.text.len() + self.types.len()
     }
@@ -116,7 +130,8 @@ impl Texts {
         self.known.get(&hash).filter(is_same).unwrap_or_else(|| {
             let sql = shapes.analyse(parse.text, dialect);
             let (text, types) = (parse.text.into(), parse.types.into());
-            let text = Arc::new(Text { text, types, sql, dialect, hash, verified: Mutex::default() });
+            let text =
+                Arc::new(Text { text, types, sql, dialect, hash, verified: Mutex::default(), runs: Mutex::default() });
             self.known.insert(hash, text.clone());
             text
         })

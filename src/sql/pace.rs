@@ -13,12 +13,15 @@ const CREDIT_TO_BATCH: i32 = 8;
 const MOST_CREDIT: i32 = 48;
 /// A shape that misbehaves must run this many times, quickly and alone, to be tried again.
 const PENALTY: i32 = 1000;
+const RUNS_TO_FORGIVE: i32 = 64;
 /// A shape whose reused statement is slower runs this many times without it.
 const REUSE_PENALTY: i32 = 20_000;
 
 #[derive(Debug, Default)]
 pub struct Pace {
     credit: AtomicI32,
+    /// The last penalty for a stall, times `RUNS_TO_FORGIVE`, less the quick runs since.
+    suspicion: AtomicI32,
     /// Its least recent time in microseconds, which load does not inflate. Zero until it has run.
     least: AtomicU32,
     reuse_debt: AtomicI32,
@@ -50,22 +53,26 @@ impl Pace {
         let new = if time <= QUICK { (credit + 1).min(MOST_CREDIT) } else { (credit - 4).max(credit.min(0)) };
         if new != credit {
             self.credit.store(new, Relaxed);
+        } else if new == MOST_CREDIT {
+            _ = self.suspicion.fetch_update(Relaxed, Relaxed, |left| (left > 0).then_some(left - 1));
         }
     }
 
-    /// It has held up a batch, which could also be the machine's doing.
+    /// It has held up a batch. Once could be the machine's doing, so the penalty grows as it keeps happening.
     pub fn stalled(&self) {
-        self.credit.fetch_min(0, Relaxed);
+        let penalty = (self.suspicion.load(Relaxed) / RUNS_TO_FORGIVE * 4 + CREDIT_TO_BATCH).min(PENALTY);
+        self.suspicion.store(penalty * RUNS_TO_FORGIVE, Relaxed);
+        self.credit.fetch_min(-penalty, Relaxed);
     }
 
     pub fn misbehaved(&self) {
         self.credit.store(-PENALTY, Relaxed);
     }
 
-    /// Whether a server-side statement may be reused for `reads` more of it.
+    /// Whether a server-side statement may be reused for its next run.
     #[inline]
-    pub fn may_reuse(&self, reads: usize) -> bool {
-        self.reuse_debt.load(Relaxed) <= 0 || self.reuse_debt.fetch_sub(reads as i32, Relaxed) <= 0
+    pub fn may_reuse(&self) -> bool {
+        self.reuse_debt.load(Relaxed) <= 0 || self.reuse_debt.fetch_sub(1, Relaxed) <= 0
     }
 
     pub fn stop_reusing(&self) {
@@ -117,13 +124,28 @@ mod tests {
         assert!(!after(&[(100, 50), (20, 9000)]).is_quick());
     }
 
+    fn runs_alone(pace: &Pace) -> i32 {
+        (0..).take_while(|_| !pace.is_quick()).inspect(|_| pace.took(Duration::from_micros(50))).count() as i32
+    }
+
     #[test]
     fn a_shape_that_misbehaves_must_earn_its_way_back() {
         let pace = after(&[(100, 50)]);
         pace.misbehaved();
-        let runs_alone =
-            (0..).take_while(|_| !pace.is_quick()).inspect(|_| pace.took(Duration::from_micros(50))).count();
-        assert_eq!(runs_alone, (PENALTY + CREDIT_TO_BATCH) as usize);
+        assert_eq!(runs_alone(&pace), PENALTY + CREDIT_TO_BATCH);
+    }
+
+    #[test]
+    fn rare_stalls_cost_a_few_runs_and_frequent_ones_the_whole_penalty() {
+        for (runs_between, penalty) in [(1000, CREDIT_TO_BATCH), (100, PENALTY)] {
+            let pace = Pace::default();
+            let stall = |_| {
+                (0..runs_between).for_each(|_| pace.took(Duration::from_micros(50)));
+                pace.stalled();
+                runs_alone(&pace)
+            };
+            assert_eq!((0..6).map(stall).max(), Some(penalty + CREDIT_TO_BATCH));
+        }
     }
 
     #[test]
@@ -134,7 +156,7 @@ mod tests {
                 pace.unnamed_took(Duration::from_micros(100), false);
                 pace.unnamed_took(Duration::from_micros(reused), true);
             }
-            assert_eq!(pace.may_reuse(1), may_reuse);
+            assert_eq!(pace.may_reuse(), may_reuse);
         }
     }
 }

@@ -60,6 +60,46 @@ fn reads_behind_a_blocked_one_are_answered_while_it_waits() {
 }
 
 #[test]
+fn reads_of_one_text_are_answered_while_one_of_them_runs_on() {
+    let (_database, pooler) = shop("pool: {size: 2, batch: always}");
+    let endless = "SELECT count(*) FROM (SELECT generate_series(1, CASE $1::int WHEN 2 THEN 1e15 ELSE 1 END)) s";
+    for protocol in PROTOCOLS {
+        let mut herd = Herd::of(&pooler, 5).asking(protocol, endless);
+        let mut holder = hold_backend(&pooler);
+        herd.queue(&pooler).run("COMMIT");
+        holder.run("COMMIT");
+        let mut slow = herd.clients.remove(2);
+        assert_eq!(values(herd.replies()), ["1"; 4]);
+        slow.cancel();
+        assert_eq!(slow.until(b'Z').sqlstate(), "57014");
+    }
+}
+
+#[test]
+fn an_error_among_reads_of_one_text_touches_no_other() {
+    let (database, pooler) = shop(ONE_BACKEND);
+    let mut direct = database.direct();
+    for sql in ["SELECT 6 / ($1::int % 9)", "SELECT 6 / (id - 7) FROM items WHERE id = $1::int % 10"] {
+        let mut herd = Herd::of(&pooler, 20).asking(Protocol::Unnamed, sql);
+        let expected: Vec<_> = herd.requests.iter().map(|request| direct.exchange(request)).collect();
+        (0..4).for_each(|_| in_a_batch(&pooler, &mut herd, |replies| assert_eq!(replies, expected, "{sql}")));
+    }
+}
+
+#[test]
+fn reads_share_a_transaction_only_under_read_committed() {
+    let (_database, pooler) = shop(ONE_BACKEND);
+    for (level, transactions) in [("read committed", 1), ("serializable", 3)] {
+        let mut herd = Herd::of(&pooler, 3);
+        let set = format!("SET default_transaction_isolation = '{level}'");
+        herd.clients.iter_mut().for_each(|client| _ = client.run(&set));
+        let mut herd = herd.asking(Protocol::Named, "SELECT now() FROM generate_series(1, 1)");
+        let distinct = |replies| values(replies).into_iter().collect::<std::collections::HashSet<_>>().len();
+        eventually("a batch is whole", || distinct(herd.stampede(&pooler)) == transactions);
+    }
+}
+
+#[test]
 fn a_neighbours_cancel_or_departure_or_a_lost_backend_touches_nobody_else() {
     let (database, pooler) = shop(ONE_BACKEND);
     for protocol in PROTOCOLS {
@@ -141,7 +181,7 @@ fn a_read_of_application_name_never_sees_another_clients() {
 fn a_migration_shows_at_once_in_unnamed_reads_that_share_a_statement() {
     let (database, pooler) = shop(ONE_BACKEND);
     let sql = "SELECT * FROM items WHERE id = $1";
-    let mut herd = Herd::of(&pooler, 4).asking(Protocol::Unnamed, sql);
+    let mut herd = Herd::of(&pooler, 20).asking(Protocol::Unnamed, sql);
     let migrations = [
         "",
         "ALTER TABLE items ADD price int DEFAULT 7",

@@ -87,7 +87,7 @@ fn a_herd_that_stalls_its_batch_is_merged() {
     pooler.await_metric("pgsluice_batch_stalls_total", 1);
     drop(locker);
     assert_eq!(values(herd.replies()), ["1"; 6]);
-    assert_eq!(pooler.metric(MERGED), 4.0);
+    assert_eq!(pooler.metric(MERGED), 5.0);
 }
 
 #[test]

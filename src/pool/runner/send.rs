@@ -1,0 +1,162 @@
+//! Writes a batch.
+//!
+//! Most of what a point read costs the server is planning it, and the write and wake-up that follow its Sync. So reads
+//! of one prepared text go together and share a Sync, and unnamed ones share a server-side statement.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+
+use super::{Ending, Flight, Proof, Runner};
+use crate::backend::SlotName;
+use crate::pool::{Answer, ExtendedRead, Read};
+use crate::protocol::frontend::{self, Bind, Execute, Parse, Target};
+use crate::protocol::{Description, frame};
+use crate::session::{Origin, Prepared};
+
+/// The server does not parse a statement again when a new table or function hides one that it uses.
+const MAX_REUSE_AGE: Duration = Duration::from_secs(1);
+
+/// A slot, with its holder if it must be parsed first.
+type Place = (SlotName, Option<Arc<Prepared>>);
+
+/// Equal for reads that may go together. They lock the same tables, so together they wait for no more than alone.
+fn kin(read: &Read) -> Option<(usize, bool)> {
+    let read = read.extended.as_ref().filter(|read| !read.parses || read.is_unnamed())?;
+    Some((Arc::as_ptr(&read.statement.text).addr(), read.parses))
+}
+
+impl Runner {
+    /// Puts reads in the output, to go in one write.
+    pub fn send(&mut self, reads: &mut Vec<(Read, oneshot::Sender<Answer>)>) {
+        self.disproved.clear();
+        self.last_progress = std::time::Instant::now();
+        if self.is_misnamed {
+            let misled = reads.extract_if(.., |(read, _)| read.reads_settings);
+            misled.for_each(|(_, recipient)| _ = recipient.send(Answer::Alone));
+        }
+        reads.sort_by_key(|(read, _)| kin(read));
+        // Here each statement takes a snapshot of its own, and a transaction of reads cannot fail at its end.
+        let may_share_sync = self.lease.pool().reads_committed_by_default(&self.settings);
+        let (mut reads, mut reused) = (reads.drain(..).peekable(), None);
+        while let Some((read, recipient)) = reads.next() {
+            let has_kin = kin(&read).is_some() && reads.peek().is_some_and(|(next, _)| kin(next) == kin(&read));
+            let Read { shape, bytes, extended, .. } = read;
+            let mut flight = Flight {
+                recipient: Some(recipient),
+                shape,
+                extended,
+                ends_with: if has_kin && may_share_sync { Ending::Result } else { Ending::Ready },
+                slot: None,
+                proves: None,
+                is_parsed: true,
+                is_describing: false,
+            };
+            match &flight.extended {
+                None => frontend::write_query(self.lease.backend.wire.output.tail(), &bytes),
+                Some(read) => {
+                    let place = self.place(read, &mut reused);
+                    self.write_extended(&mut flight, &bytes, place);
+                }
+            }
+            self.flights.push_back(flight);
+            reused.take_if(|_| !has_kin);
+        }
+        self.lease.meter.start();
+    }
+
+    /// Where a read runs, unless it is parsed afresh. `reused` is what came of the proof for its kin, once it is sent.
+    #[inline]
+    fn place(&mut self, read: &ExtendedRead, reused: &mut Option<Option<Place>>) -> Option<Place> {
+        let (statement, text) = (&read.statement, &read.statement.text);
+        if !read.parses {
+            return statement.description.get().is_some().then(|| self.slot_for(statement));
+        }
+        if !(read.is_unnamed() && text.runs_often(self.last_progress) && text.sql.shape.pace.may_reuse()) {
+            return None;
+        }
+        let (slot, unparsed) = reused.get_or_insert_with(|| self.prove(read)).as_mut()?;
+        Some((*slot, unparsed.take()))
+    }
+
+    fn slot_for(&mut self, statement: &Arc<Prepared>) -> Place {
+        let key = self.key(&statement.text);
+        let statements = &mut self.lease.backend.statements;
+        match statements.find(&key, statement) {
+            Some(slot) => (slot, None),
+            None => (statements.insert(key, statement.clone()), Some(statement.clone())),
+        }
+    }
+
+    /// Has the text parsed afresh, but not planned: its description shows whether the types of its slot still hold.
+    /// There is no slot until the first description has come.
+    fn prove(&mut self, read: &ExtendedRead) -> Option<Place> {
+        let (text, mut proves) = (&read.statement.text, None);
+        let place = text.last_description(&self.settings).map(|description| {
+            let recently = self.last_progress.checked_sub(MAX_REUSE_AGE).unwrap_or(self.last_progress);
+            let (key, since) = (self.key(text), recently.max(self.lease.pool().site.catalog.changed_at()));
+            self.lease.backend.statements.expire(&key, since, &description);
+            let holder = Prepared::new(b"", text.clone(), Origin::Shared);
+            _ = holder.description.set(description);
+            let place = self.slot_for(&holder);
+            proves = Some(Proof { slot: place.0, holder });
+            place
+        });
+        let out = self.out();
+        Parse { name: b"", text: &text.text, types: &text.types }.write(out);
+        Target::statement(b"").write(out, frontend::DESCRIBE);
+        self.flights.push_back(Flight {
+            recipient: None,
+            shape: text.sql.shape.clone(),
+            extended: Some(read.clone()),
+            ends_with: Ending::Description,
+            slot: None,
+            proves,
+            is_parsed: false,
+            is_describing: true,
+        });
+        place
+    }
+
+    /// For the next flight. Evicted slots are closed at the start of a transaction, where no error can skip that.
+    #[inline]
+    fn out(&mut self) -> &mut Vec<u8> {
+        let backend = &mut self.lease.backend;
+        let out = backend.wire.output.tail();
+        if self.flights.back().is_none_or(|last| last.ends_with == Ending::Ready) {
+            for slot in backend.statements.to_close.drain(..) {
+                Target::statement(slot.bytes()).write(out, frontend::CLOSE);
+            }
+        }
+        out
+    }
+
+    #[inline]
+    fn write_extended(&mut self, flight: &mut Flight, arguments: &[u8], place: Option<Place>) {
+        let Some(read) = &flight.extended else { return };
+        let (statement, out) = (&read.statement, self.out());
+        let (slot, unparsed) = place.map_or((None, None), |(slot, unparsed)| (Some(slot), unparsed));
+        let name = slot.as_ref().map_or(&b""[..], SlotName::bytes);
+        flight.is_parsed = slot.is_some() && unparsed.is_none();
+        if !flight.is_parsed {
+            let resolved = unparsed.as_ref().and_then(|holder| holder.description.get()).map(Description::types);
+            Parse { name, text: &statement.text.text, types: resolved.unwrap_or(&statement.text.types) }.write(out);
+        }
+        flight.is_describing =
+            read.describes_statement || unparsed.is_some() || (slot.is_none() && !statement.name.is_empty());
+        if flight.is_describing {
+            Target::statement(name).write(out, frontend::DESCRIBE);
+        }
+        Bind { portal: b"", statement: name, arguments }.write(out);
+        if read.describes_portal {
+            Target::portal(b"").write(out, frontend::DESCRIBE);
+        }
+        Execute { portal: b"", max_rows: read.max_rows }.write(out);
+        if flight.ends_with == Ending::Ready {
+            frame::write_empty(out, frontend::SYNC);
+        }
+        flight.slot = slot;
+        flight.proves = slot.zip(unparsed).map(|(slot, holder)| Proof { slot, holder });
+    }
+}
