@@ -109,6 +109,11 @@ impl Backend {
     pub async fn run(&mut self, sql: impl AsRef<[u8]>) -> Result<Outcome, Failure> {
         self.statements.unnamed = None;
         frontend::write_query(self.wire.output.tail(), sql.as_ref());
+        self.collect().await
+    }
+
+    /// Reads the replies to a request of our own, up to its ReadyForQuery.
+    pub async fn collect(&mut self) -> Result<Outcome, Failure> {
         let mut outcome = Outcome::default();
         loop {
             let received = self.wire.receive(MAX_OWN_REPLY).await?;

@@ -57,3 +57,35 @@ fn a_child_row_takes_its_parents_id_from_currval() {
     let insert = "INSERT INTO child (parent) VALUES (currval(pg_get_serial_sequence('parent', 'id'))) RETURNING *";
     assert_eq!(client.value(insert), "1|3");
 }
+
+#[test]
+fn a_transaction_that_draws_nothing_or_fails_leaves_the_values_as_in_postgresql() {
+    let (database, pooler) = setup("pool: {size: 1}");
+    let insert = |n| format!("INSERT INTO t (n) SELECT {n}");
+    let requests = [
+        vec![query(insert("1"))],
+        vec![extended(&insert("$1::int"), &["x"]), sync()],
+        vec![query("BEGIN")],
+        vec![query(insert("2"))],
+        vec![extended("SELECT 1 / 0", &[]), extended("COMMIT", &[]), sync()],
+        vec![query("ROLLBACK")],
+        vec![query("BEGIN")],
+        vec![query(insert("3"))],
+        vec![query("COMMIT AND CHAIN")],
+        vec![query("COMMIT")],
+        vec![query(insert("0"))],
+        vec![query(insert("4 WHERE false"))],
+    ];
+    let schema = "DROP TABLE IF EXISTS t; CREATE TABLE t (id serial, n int CHECK (n > 0))";
+    let [direct, pooled] = [database.direct(), pooler.connect()].map(|mut client| {
+        client.run(schema);
+        let mut seen = Vec::new();
+        for request in requests.iter().chain(&requests) {
+            let replies = client.exchange(request);
+            let last = (replies.status() == 'I').then(|| client.value("SELECT lastval(), currval('t_id_seq')"));
+            seen.push((replies.tags(), replies.status(), last));
+        }
+        seen
+    });
+    assert_eq!(pooled, direct);
+}

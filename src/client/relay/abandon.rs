@@ -51,6 +51,7 @@ impl Relay<'_> {
         }
         self.hold();
         self.drain(!self.flow.must_finish).await?;
+        self.finish_harvest().await?;
         if self.ledger.is_unsynced() {
             // A Sync alone would commit what has run.
             if !self.ledger.is_skipping() {

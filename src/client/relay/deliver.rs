@@ -55,6 +55,7 @@ impl Relay<'_> {
                 input.pass(at_hand, &mut self.client.wire.output);
             }
             match Header::peek(input)? {
+                _ if self.harvesting.is_some() && self.ledger.is_empty() => return Ok(()),
                 Some(Header { tag: backend::DATA_ROW | backend::COPY_DATA | backend::FUNCTION_RESULT, .. }) => {}
                 Some(Header { size, .. }) if input.len() >= size.min(MAX_WHOLE_REPLY) => {
                     let message = Message(&input[..size.min(input.len())]);

@@ -1,6 +1,7 @@
 //! What the statements of a lease may have left on the backend.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use crate::catalog::Catalog;
@@ -26,6 +27,8 @@ pub struct Footprint {
     /// The channels of UNLISTENs that were sent, each followed by a marker that shows whether it commits.
     pub unlistens: Vec<Option<Vec<u8>>>,
     pub has_failed: bool,
+    /// The last statement is a COMMIT that starts no new transaction.
+    pub has_committed: bool,
     pub may_write: bool,
     /// A statement had the hint `cache=drop`.
     pub drops_cache: bool,
@@ -46,6 +49,7 @@ impl Footprint {
     pub fn add(&mut self, sql: &Sql, bind: Option<&Bind>, pool: &Pool) {
         self.statements += 1;
         self.drops_cache |= sql.hints.as_ref().is_some_and(|hints| hints.drops_cache);
+        self.has_committed = sql.shape.kind == Kind::Commit && !sql.effects.contains(Effects::BEGINS);
         let mut effects = sql.effects;
         if let Some(details) = &sql.details {
             let mut verdict = details.verdict.clone();
@@ -96,6 +100,11 @@ impl Footprint {
         if self.sequence_shapes.len() < MAX_SEQUENCE_SHAPES && may_advance() {
             self.sequence_shapes.push(shape.clone());
         }
+    }
+
+    /// Whether every sequence in the verdict has probably been advanced.
+    pub fn draws_surely(&self) -> bool {
+        !self.has_failed && !self.sequence_shapes.iter().any(|shape| shape.skips_sequences.load(Relaxed))
     }
 
     pub fn add_opaque(&mut self) {

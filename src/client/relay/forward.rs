@@ -40,6 +40,9 @@ impl Relay<'_> {
         self.client.discard_input(0);
         let mut input = std::mem::take(&mut self.client.wire.input);
         let pause = self.forward_from(&mut input);
+        if self.footprint.has(Effects::SEQUENCES) && input.is_empty() && self.harvesting.is_none() {
+            self.start_harvest();
+        }
         self.client.wire.input = input;
         if !self.ledger.is_empty() && !self.flow.is_copying_in {
             self.lease.meter.start();
@@ -77,7 +80,11 @@ impl Relay<'_> {
         if self.flow.is_copying_in {
             return true;
         }
-        if self.flow.is_held || self.cancelling.is_some() || matches!(self.flow.preamble, Preamble::Failed(_)) {
+        if self.flow.is_held
+            || self.harvesting.is_some()
+            || self.cancelling.is_some()
+            || matches!(self.flow.preamble, Preamble::Failed(_))
+        {
             return false;
         }
         let starts_group = self.flow.has_worked && !self.ledger.is_unsynced();

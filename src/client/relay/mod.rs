@@ -12,6 +12,7 @@ mod commands;
 mod deliver;
 mod footprint;
 mod forward;
+mod harvest;
 mod note;
 mod prepare;
 mod settle;
@@ -51,6 +52,8 @@ pub struct Relay<'a> {
     /// Portals whose Execute needs attention.
     portals: Vec<(Box<[u8]>, Arc<Prepared>)>,
     consulted: Option<Box<Consulted>>,
+    /// Its replies follow those in the ledger, and nothing more is forwarded until they are in.
+    harvesting: Option<Box<harvest::Harvesting>>,
     /// Until it finishes, a cancel could still hit whatever is sent next.
     cancelling: Option<JoinHandle<std::io::Result<()>>>,
     /// Why the backend cannot be handed on.
@@ -113,6 +116,7 @@ enum Preamble {
 
 /// Why the relay stops moving bytes.
 enum Pause {
+    /// Or it will be, once the harvest is in.
     AtRest,
     /// The next statement cannot be sent before some questions are answered.
     Consult(Sql, Option<SignalCall>),
@@ -140,6 +144,7 @@ impl<'a> Relay<'a> {
             opening,
             portals: Vec::new(),
             consulted: None,
+            harvesting: None,
             cancelling: None,
             spoiled: None,
             is_broken: false,
@@ -164,6 +169,10 @@ impl<'a> Relay<'a> {
             match poll_fn(|cx| self.poll(cx)).await? {
                 Pause::Consult(sql, signal) => Box::pin(self.consult(sql, signal)).await,
                 Pause::AtRest => {
+                    if self.harvesting.is_some() {
+                        Box::pin(self.finish_harvest()).await?;
+                        continue;
+                    }
                     if self.has_unsettled_business() {
                         Box::pin(self.settle()).await?;
                     }
@@ -193,7 +202,7 @@ impl<'a> Relay<'a> {
                 return Poll::Ready(Ok(pause));
             }
             has_moved |= self.poll_backend(cx)?;
-            if self.is_at_rest() {
+            if self.is_at_rest() || (self.harvesting.is_some() && self.is_drained()) {
                 if !self.flow.has_worked {
                     self.client.between_transactions(signals)?;
                     self.client.wire.trim(0);
@@ -285,6 +294,7 @@ impl<'a> Relay<'a> {
         self.is_drained()
             && !self.ledger.is_unsynced()
             && self.status == Status::Idle
+            && self.harvesting.is_none()
             && self.lease.backend.wire.input.is_empty()
     }
 

@@ -172,8 +172,6 @@ impl Relay<'_> {
             settings.sort_unstable();
             settings.dedup();
         }
-        let is_sure =
-            !footprint.has_failed && !footprint.sequence_shapes.iter().any(|shape| shape.skips_sequences.load(Relaxed));
         let custom = match footprint.sets.as_ref().map(|(_, sql)| sql.lone()) {
             Some([Lone::Set { name, .. }]) if name.contains('.') && !scans_settings => Some(name.clone()),
             _ => None,
@@ -181,7 +179,9 @@ impl Relay<'_> {
         Inquiry {
             harvest: match footprint.has(Effects::SEQUENCES | Effects::OPAQUE) {
                 false => Harvest::None,
-                true if is_sure && Sequences::quick_query(&footprint.verdict).is_some() => Harvest::Quick,
+                true if footprint.draws_surely() && Sequences::quick_query(&footprint.verdict).is_some() => {
+                    Harvest::Quick
+                }
                 true => Harvest::Careful,
             },
             settings,
