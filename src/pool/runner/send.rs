@@ -36,7 +36,15 @@ impl Runner {
             let misled = reads.extract_if(.., |(read, _)| read.reads_settings);
             misled.for_each(|(_, recipient)| _ = recipient.send(Answer::Alone));
         }
-        reads.sort_by_key(|(read, _)| kin(read));
+        // Each read moves up to the first of its kin.
+        let mut kins = Vec::new();
+        reads.sort_by_cached_key(|(read, _)| {
+            let kin = kin(read);
+            kins.iter().position(|known| kin.is_some() && *known == kin).unwrap_or_else(|| {
+                kins.push(kin);
+                kins.len() - 1
+            })
+        });
         // Here each statement takes a snapshot of its own, and a transaction of reads cannot fail at its end.
         let may_share_sync = self.lease.pool().reads_committed_by_default(&self.settings);
         let (mut reads, mut reused) = (reads.drain(..).peekable(), None);
