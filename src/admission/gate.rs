@@ -1,5 +1,10 @@
 //! A token bucket with an ordered, bounded queue in front of it.
 
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
 use futures_util::future::OptionFuture;
 use metrics::{Counter, counter};
 use tokio::sync::Mutex;
@@ -10,7 +15,9 @@ use super::{Bucket, Rate, Refusal, WaitingRoom};
 pub struct Gate {
     /// The setting that it enforces.
     rule: &'static str,
-    bucket: Bucket,
+    limits: (Rate, usize),
+    /// With the number of instances that share the rate.
+    bucket: ArcSwap<(Bucket, usize)>,
     /// Fair, so it is the queue. Only its holder asks the bucket: governor's own wait is an unordered retry loop.
     head: Mutex<()>,
     room: WaitingRoom,
@@ -23,16 +30,43 @@ impl Gate {
         let labels = [("bucket", rule.to_string()), ("scope", scope.to_string())];
         Self {
             rule,
-            bucket: Bucket::new(rate, Instant::now().into_std()),
+            limits: (rate, max_waiting),
+            bucket: ArcSwap::from_pointee((Bucket::new(rate, Instant::now().into_std()), 1)),
             head: Mutex::new(()),
             room: WaitingRoom::new(rule, scope, max_waiting),
             passed: counter!("pgsluice_bucket_passed_total", &labels),
         }
     }
 
+    /// The `old` gate, with its tokens and its queue, if it has these limits; otherwise a new one.
+    pub fn renew(
+        old: Option<&Arc<Self>>,
+        rule: &'static str,
+        scope: &str,
+        rate: Rate,
+        max_waiting: usize,
+    ) -> Arc<Self> {
+        let same = old.filter(|old| old.limits == (rate, max_waiting));
+        same.cloned().unwrap_or_else(|| Arc::new(Self::new(rule, scope, rate, max_waiting)))
+    }
+
+    /// Lets through only this instance's part of the rate and the burst.
+    pub fn share_among(&self, instances: usize) {
+        let (whole, instances) = (self.limits.0, instances.max(1));
+        if self.bucket.load().1 != instances {
+            let burst = NonZeroU32::new(whole.burst.get() / instances as u32).unwrap_or(NonZeroU32::MIN);
+            let part = Rate { per_second: whole.per_second / instances as f64, burst };
+            self.bucket.store(Arc::new((Bucket::new(part, Instant::now().into_std()), instances)));
+        }
+    }
+
+    fn take(&self) -> Result<(), Duration> {
+        self.bucket.load().0.take(Instant::now().into_std())
+    }
+
     /// Takes a token if there is one and nobody is ahead.
     pub fn try_pass(&self) -> bool {
-        let passes = self.room.is_empty() && self.bucket.take(Instant::now().into_std()).is_ok();
+        let passes = self.room.is_empty() && self.take().is_ok();
         self.passed.increment(passes.into());
         passes
     }
@@ -54,7 +88,7 @@ impl Gate {
         let turn = async {
             let _line = OptionFuture::from(line.map(Mutex::lock)).await;
             let _head = self.head.lock().await;
-            while let Err(wait) = self.bucket.take(Instant::now().into_std()) {
+            while let Err(wait) = self.take() {
                 sleep(wait).await;
             }
             self.passed.increment(1);
@@ -65,9 +99,6 @@ impl Gate {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-    use std::time::Duration;
-
     use super::*;
 
     /// When each of `callers` that arrive together is answered, in milliseconds.

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use arc_swap::ArcSwap;
 pub use bypass::Bypass;
 use flights::{Flights, Leader, Outcome, Role, Sent};
 use key::Key;
@@ -38,6 +39,8 @@ const ENTRY_OVERHEAD: usize = 256;
 
 struct Entry {
     reply: Arc<Reply>,
+    /// What it was kept under. A reload may have changed that.
+    policy: Policy,
     lifetime: Lifetime,
     /// It reflects every commit before this.
     as_of: Instant,
@@ -54,7 +57,9 @@ impl quick_cache::Weighter<Key, Arc<Entry>> for BySize {
 }
 
 pub struct Cache {
-    config: CacheConfig,
+    config: ArcSwap<CacheConfig>,
+    /// Spares reads a look at the settings.
+    has_rules: AtomicBool,
     entries: quick_cache::sync::Cache<Key, Arc<Entry>, BySize, foldhash::fast::RandomState>,
     flights: Arc<Flights>,
     hits: Counter,
@@ -117,7 +122,8 @@ impl Cache {
                 Default::default(),
                 Default::default(),
             ),
-            config: config.clone(),
+            config: ArcSwap::from_pointee(config.clone()),
+            has_rules: (!config.rules.is_empty()).into(),
             flights: Arc::default(),
             hits: counter!("pgsluice_cache_hits_total"),
             stale_hits: counter!("pgsluice_cache_stale_hits_total"),
@@ -127,6 +133,13 @@ impl Cache {
             bytes: gauge!("pgsluice_cache_bytes"),
             log: Bucket::for_log(),
         })
+    }
+
+    pub fn reload(&self, config: &CacheConfig) {
+        self.config.store(Arc::new(config.clone()));
+        self.has_rules.store(!config.rules.is_empty(), Relaxed);
+        self.entries.set_capacity(config.max_size as u64);
+        self.bytes.set(self.entries.weight() as f64);
     }
 
     /// What the hint of a statement that is about to run asks for, or else the first rule that matches it.
@@ -139,15 +152,16 @@ impl Cache {
         let (ttl, stale) = match hints.and_then(|hints| Some((hints.ttl?, hints.stale.unwrap_or_default()))) {
             Some(hinted) => hinted,
             // A rule also matches the writes to its table, which ask for nothing.
-            None if sql.shape.kind != Kind::Read => return None,
+            None if sql.shape.kind != Kind::Read || !self.has_rules.load(Relaxed) => return None,
             None => self
                 .config
+                .load()
                 .rules
                 .iter()
                 .find(|rule| rule.pattern.matches(&sql.shape))
                 .map(|rule| (rule.ttl, rule.stale))?,
         };
-        let most = self.config.max_ttl;
+        let most = self.config.load().max_ttl;
         Some(Policy { ttl: ttl.min(most), stale: stale.min(most) }).filter(|policy| !policy.ttl.is_zero())
     }
 
@@ -171,14 +185,16 @@ impl Cache {
     pub fn look_up(self: &Arc<Self>, wanted: &Wanted, may_run: bool) -> Option<Arc<Reply>> {
         let key = Key::new(&wanted.pool, &wanted.settings, &wanted.read);
         let is_current = |entry: &Arc<Entry>| {
-            Some(entry.as_of) >= wanted.not_before && entry.lifetime.sent >= wanted.pool.site.catalog.changed_at()
+            wanted.tiers().is_some_and(|tiers| tiers.own == entry.policy)
+                && Some(entry.as_of) >= wanted.not_before
+                && entry.lifetime.sent >= wanted.pool.site.catalog.changed_at()
         };
         let entry = self.entries.get(&key).filter(is_current)?;
         let freshness = entry.lifetime.freshness(Instant::now(), rand::random);
         let is_due = match freshness {
             Freshness::Unusable => return None,
             Freshness::Stale => true,
-            Freshness::Ageing => self.config.refresh_ahead,
+            Freshness::Ageing => self.config.load().refresh_ahead,
             Freshness::Fresh => false,
         };
         (if freshness == Freshness::Stale { &self.stale_hits } else { &self.hits }).increment(1);
@@ -227,7 +243,7 @@ impl Cache {
 
     /// Why a reply cannot be kept.
     fn flaw(&self, reply: &Reply) -> Option<Bypass> {
-        let is_too_large = reply.messages.len() > self.config.max_entry_size;
+        let is_too_large = reply.messages.len() > self.config.load().max_entry_size;
         [
             (reply.is_error, Bypass::Error),
             (reply.is_partial, Bypass::PartialResult),
@@ -290,15 +306,22 @@ impl Cache {
         };
         let (cache, key) = (self.clone(), key.clone());
         let keep = move |reply: &Arc<Reply>| cache.keep(key, reply, tiers.own, sent);
-        leader.launch(lease, read, wanted.settings.clone(), self.config.max_entry_size.max(MAX_MERGED_REPLY), keep)
+        leader.launch(
+            lease,
+            read,
+            wanted.settings.clone(),
+            self.config.load().max_entry_size.max(MAX_MERGED_REPLY),
+            keep,
+        )
     }
 
     fn keep(&self, key: Key, reply: &Arc<Reply>, policy: Policy, sent: Sent) {
         // A fill that was overtaken must not replace a newer one.
         if self.flaw(reply).is_none() && self.entries.peek(&key).is_none_or(|entry| entry.lifetime.sent < sent.at) {
             let lifetime =
-                Lifetime::new(policy, sent.at, Instant::now(), self.config.ttl_jitter * rand::random::<f64>());
-            let entry = Entry { reply: reply.clone(), lifetime, as_of: sent.as_of, is_refreshing: false.into() };
+                Lifetime::new(policy, sent.at, Instant::now(), self.config.load().ttl_jitter * rand::random::<f64>());
+            let entry =
+                Entry { reply: reply.clone(), policy, lifetime, as_of: sent.as_of, is_refreshing: false.into() };
             self.entries.insert(key, Arc::new(entry));
             self.bytes.set(self.entries.weight() as f64);
         }

@@ -1,21 +1,25 @@
 //! What all clients share: the count of their connections, and the registry through which they are found by pid.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
+use arc_swap::ArcSwap;
 use foldhash::HashMap;
+use futures_util::future::OptionFuture;
 use metrics::{Counter, counter};
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
+use tokio::sync::mpsc;
 
-use crate::admission::{Bucket, Gate};
+use super::lobby::Lobby;
+use crate::admission::Bucket;
 use crate::auth::Authenticator;
 use crate::cache::Cache;
-use crate::config::{Config, LoginsConfig};
+use crate::config::Config;
 use crate::net::{Stream, Threads, Wire};
 use crate::pool::{Pool, Pools};
 use crate::protocol::PgError;
-use crate::protocol::startup::{CancelKey, FIRST_PID};
+use crate::protocol::startup::{CancelKey, FIRST_PID, Startup};
 use crate::session::{Mailbox, Signals};
 
 type Registered = (Arc<Mailbox>, Arc<Pool>);
@@ -25,15 +29,11 @@ pub struct Frontend {
     pub authenticator: Authenticator,
     pub threads: Arc<Threads>,
     pub cache: Arc<Cache>,
-    max_clients: usize,
-    /// Above `max_clients`, to leave room for cancels and for telling the rest why not.
-    max_connections: usize,
+    /// Where logins to the console go.
+    pub console: OnceLock<mpsc::Sender<Operator>>,
+    lobby: ArcSwap<Lobby>,
     connections: AtomicUsize,
     clients: AtomicUsize,
-    /// The overall gate under the empty name, and one for each database that sets its own.
-    login_gates: HashMap<String, Gate>,
-    /// In a storm each user's logins form a line, and the lines take turns. Unknown users share the one with no name.
-    login_lines: HashMap<String, tokio::sync::Mutex<()>>,
     registry: Mutex<HashMap<i32, Registered>>,
     pub(super) logins: Counter,
     failed_logins: Counter,
@@ -48,30 +48,33 @@ pub struct Seat {
     pid: i32,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rights {
+    ReadOnly,
+    Admin,
+}
+
+/// A client of the console.
+pub struct Operator {
+    pub seat: Seat,
+    pub wire: Wire,
+    pub startup: Startup,
+    pub rights: Rights,
+}
+
 fn too_many_clients() -> PgError {
     crate::pool::too_many_clients("max_clients", "the pooler")
 }
 
 impl Frontend {
     pub fn new(config: Arc<Config>, threads: Arc<Threads>, max_clients: usize, max_connections: usize) -> Self {
-        let overall = &config.admission.logins;
-        let gate = |(scope, logins): (&str, &LoginsConfig)| {
-            Some((
-                scope.into(),
-                Gate::new("admission.logins", scope, logins.bucket()?, config.admission.queue.max_length),
-            ))
-        };
-        let own = config.databases.iter().map(|(name, entry)| (&**name, &entry.admission.logins));
-        let users = config.databases.values().flat_map(|entry| config.users_of(entry)).cloned();
         Self {
-            login_gates: own.filter(|(_, logins)| *logins != overall).chain([("", overall)]).filter_map(gate).collect(),
-            login_lines: users.chain([String::new()]).map(|user| (user, Default::default())).collect(),
+            lobby: ArcSwap::from_pointee(Lobby::new(config.clone(), max_clients, max_connections, None)),
             cache: Cache::new(&config.cache),
             pools: Pools::new(config.clone()),
             authenticator: Authenticator::default(),
             threads,
-            max_clients,
-            max_connections,
+            console: OnceLock::new(),
             connections: AtomicUsize::new(0),
             clients: AtomicUsize::new(0),
             registry: Mutex::default(),
@@ -82,8 +85,22 @@ impl Frontend {
         }
     }
 
+    /// The settings in force.
+    pub fn config(&self) -> Arc<Config> {
+        self.pools.config()
+    }
+
+    /// Puts new settings in force. Each client follows when it next has no backend.
+    pub fn reload(&self, config: Arc<Config>, max_clients: usize, max_connections: usize) {
+        let lobby = Lobby::new(config.clone(), max_clients, max_connections, Some(&self.lobby.load()));
+        self.lobby.store(Arc::new(lobby));
+        self.cache.reload(&config.cache);
+        self.pools.reload(config.clone(), |database, user| self.authenticator.secret(&config, database, user));
+        self.mailboxes().iter().for_each(|mailbox| mailbox.raise(Signals::empty()));
+    }
+
     pub fn accept(self: &Arc<Self>, stream: Stream) {
-        let is_full = self.connections.fetch_add(1, Relaxed) >= self.max_connections;
+        let is_full = self.connections.fetch_add(1, Relaxed) >= self.lobby.load().max_connections;
         let seat = Seat { frontend: self.clone(), is_client: false, pid: 0 };
         if is_full {
             let mut refusal = Vec::new();
@@ -101,17 +118,9 @@ impl Frontend {
         error.write(out);
     }
 
-    /// The gate that logins to a database pass, if any, and its settings.
-    pub(super) fn login_gate(&self, database: &str) -> Option<(&Gate, &LoginsConfig)> {
-        let config = &self.pools.config;
-        match config.database(database).filter(|(_, entry)| entry.admission.logins != config.admission.logins) {
-            Some((name, entry)) => Some((self.login_gates.get(name)?, &entry.admission.logins)),
-            None => Some((self.login_gates.get("")?, &config.admission.logins)),
-        }
-    }
-
-    pub(super) fn login_line(&self, user: &str) -> Option<&tokio::sync::Mutex<()>> {
-        self.login_lines.get(user).or_else(|| self.login_lines.get(""))
+    /// Waits for a login's turn.
+    pub(super) async fn pace_login(&self, database: &str, user: &str) -> Result<(), PgError> {
+        self.lobby.load_full().pace(database, user).await
     }
 
     pub(super) fn find(&self, pid: i32) -> Option<Registered> {
@@ -139,9 +148,9 @@ impl Frontend {
 impl Seat {
     /// Counts the connection against `max_clients`.
     pub fn claim(&mut self) -> Result<(), PgError> {
-        let Frontend { clients, max_clients, .. } = &*self.frontend;
+        let (clients, max_clients) = (&self.frontend.clients, self.frontend.lobby.load().max_clients);
         self.is_client =
-            clients.fetch_update(Relaxed, Relaxed, |count| (count < *max_clients).then_some(count + 1)).is_ok();
+            clients.fetch_update(Relaxed, Relaxed, |count| (count < max_clients).then_some(count + 1)).is_ok();
         if self.is_client { Ok(()) } else { Err(too_many_clients()) }
     }
 
@@ -157,6 +166,22 @@ impl Seat {
         let mailbox = Arc::new(Mailbox::new(CancelKey { pid: self.pid, secret }));
         registry.insert(self.pid, (mailbox.clone(), pool.clone()));
         Ok(mailbox)
+    }
+
+    /// Hands over a connection that has been authenticated for the console, and has yet to be greeted.
+    pub async fn into_console(self, wire: Wire, startup: Startup, rights: Rights) {
+        let console = self.frontend.console.get().cloned();
+        OptionFuture::from(
+            console.as_ref().map(|console| console.send(Operator { seat: self, wire, startup, rights })),
+        )
+        .await;
+    }
+
+    pub fn move_to(&self, pool: &Arc<Pool>) {
+        if let Some((_, registered)) = self.frontend.registry.lock().get_mut(&self.pid) {
+            pool.client_moved_from(registered);
+            *registered = pool.clone();
+        }
     }
 }
 

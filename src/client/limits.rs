@@ -39,6 +39,11 @@ impl Watchdog {
         Some(Box::new(Self { timer, current: None, transaction_began: None, timed_out: None }))
     }
 
+    /// For new settings. What it has timed so far counts against them.
+    pub fn renew(old: Option<Box<Self>>, config: &PoolConfig) -> Option<Box<Self>> {
+        Self::new(config).map(|new| old.unwrap_or(new))
+    }
+
     pub fn note_request(&mut self) {
         self.current = None;
     }

@@ -3,9 +3,11 @@
 //! Between requests a client is a small record and a small future: no buffer, no timer, no backend. The futures that
 //! do the work are boxed, and exist only while there is work.
 
+mod follow;
 mod frontend;
 mod incoming;
 mod limits;
+mod lobby;
 mod local;
 mod login;
 mod opening;
@@ -20,8 +22,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-pub use frontend::Frontend;
 use frontend::Seat;
+pub use frontend::{Frontend, Operator, Rights};
 use incoming::Incoming;
 use limits::{Activity, Watchdog};
 use tokio::runtime::Handle;
@@ -87,7 +89,11 @@ fn host(thread: &Handle, mut client: Box<Client>) {
             if let Err(exit) = poll_fn(|cx| client.poll_request(cx)).await {
                 break exit;
             }
-            if let Err(exit) = Box::pin(client.serve()).await {
+            let outcome = match client.pool.is_superseded() {
+                true => Box::pin(client.follow()).await,
+                false => Box::pin(client.serve()).await,
+            };
+            if let Err(exit) = outcome {
                 break exit;
             }
         };
@@ -96,7 +102,7 @@ fn host(thread: &Handle, mut client: Box<Client>) {
 }
 
 impl Client {
-    /// Waits for the start of a request, with no backend.
+    /// Waits, with no backend, for the start of a request or for new settings.
     fn poll_request(&mut self, cx: &mut Context) -> Poll<Result<(), Exit>> {
         let signals = self.poll_signals(cx)?;
         if signals.contains(Signals::CANCEL) {
@@ -108,6 +114,9 @@ impl Client {
             self.watchdog.iter_mut().filter(|_| is_idle).for_each(|watchdog| watchdog.note_transaction_end());
             if is_idle && !signals.is_empty() {
                 self.between_transactions(signals)?;
+            }
+            if self.pool.is_superseded() {
+                return Poll::Ready(Ok(()));
             }
             let has_request = Incoming::peek(&self.wire.input)?.is_some();
             if has_request && self.wire.output.len() < HIGH_WATER {

@@ -98,7 +98,7 @@ impl Claim<'_> {
         if self.class.is_none() && self.pool.gates.is_empty() {
             return Ok(());
         }
-        Box::pin(self.wait_at_gates()).await.map_err(|error| self.explain(error))
+        Box::pin(self.pool.unless_superseded(self.wait_at_gates())).await.map_err(|error| self.explain(error))
     }
 
     async fn wait_at_gates(&mut self) -> Result<(), PgError> {
@@ -126,7 +126,12 @@ impl Claim<'_> {
 
     #[inline]
     pub async fn lease(&mut self, settings: &Settings) -> Result<Lease, PgError> {
-        let mut lease = self.pool.lease(self.demand.clone(), settings).await.map_err(|error| self.explain(error))?;
+        let mut lease = loop {
+            match self.pool.lease(self.demand.clone(), settings).await.map_err(|error| self.explain(error))? {
+                Some(lease) => break lease,
+                None => Box::pin(self.pool.wait_out_hold(&mut self.demand)).await?,
+            }
+        };
         lease.permits = std::mem::take(&mut self.permits);
         self.count_admitted();
         Ok(lease)

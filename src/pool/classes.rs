@@ -22,20 +22,24 @@ pub struct Class {
     /// From 1; unclassified requests are 0.
     pub number: usize,
     pub config: ClassConfig,
-    gate: Option<Gate>,
+    gate: Option<Arc<Gate>>,
     permits: Option<(Arc<Semaphore>, WaitingRoom)>,
     matched: Counter,
     log: Bucket,
 }
 
 impl Class {
-    pub fn new(number: usize, config: &ClassConfig, max_waiting: usize) -> Self {
+    /// It keeps the tokens and permits of the `old` class of its name, where their limits are the same.
+    pub fn new(number: usize, config: &ClassConfig, max_waiting: usize, old: Option<&Self>) -> Self {
+        let old_gate = old.and_then(|old| old.gate.as_ref());
+        let old_permits = old.filter(|old| old.config.max_concurrency == config.max_concurrency);
+        let old_permits = old_permits.and_then(|old| Some(old.permits.as_ref()?.0.clone()));
         Self {
             number,
-            gate: config.bucket.bucket().map(|rate| Gate::new(RATE, &config.name, rate, max_waiting)),
+            gate: config.bucket.bucket().map(|rate| Gate::renew(old_gate, RATE, &config.name, rate, max_waiting)),
             permits: config.max_concurrency.map(|most| {
-                let permits = Semaphore::new(most.get().min(Semaphore::MAX_PERMITS));
-                (Arc::new(permits), WaitingRoom::new(CONCURRENCY, &config.name, max_waiting))
+                let permits = || Arc::new(Semaphore::new(most.get().min(Semaphore::MAX_PERMITS)));
+                (old_permits.unwrap_or_else(permits), WaitingRoom::new(CONCURRENCY, &config.name, max_waiting))
             }),
             matched: counter!("pgsluice_class_requests_total", "class" => config.name.clone()),
             log: Bucket::for_log(),

@@ -1,5 +1,6 @@
 //! The limit on the clients of one user or one database.
 
+use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::Pool;
@@ -9,13 +10,18 @@ pub struct Headcount {
     /// Such as `user "app"`.
     whose: String,
     rule: &'static str,
-    most: usize,
+    most: AtomicUsize,
     count: AtomicUsize,
 }
 
 impl Headcount {
-    pub fn new(whose: String, rule: &'static str, most: usize) -> Self {
-        Self { whose, rule, most, count: AtomicUsize::new(0) }
+    pub fn new(whose: String, rule: &'static str) -> Self {
+        Self { whose, rule, most: usize::MAX.into(), count: AtomicUsize::new(0) }
+    }
+
+    /// Clients beyond a lower limit stay.
+    pub fn set_limit(&self, most: Option<NonZeroUsize>) {
+        self.most.store(most.map_or(usize::MAX, usize::from), Relaxed);
     }
 }
 
@@ -29,12 +35,25 @@ pub fn too_many_clients(rule: &'static str, whose: &str) -> PgError {
 impl Pool {
     /// Counts a client in. `client_left` must follow, unless this fails.
     pub fn client_arrived(&self) -> Result<(), PgError> {
-        self.stats.clients.increment(1);
-        let full: Vec<_> =
-            self.headcounts.iter().filter(|limit| limit.count.fetch_add(1, Relaxed) >= limit.most).collect();
-        let Some(limit) = full.first() else { return Ok(()) };
+        let Some(limit) = self.count_client() else { return Ok(()) };
         self.client_left();
         Err(too_many_clients(limit.rule, &limit.whose))
+    }
+
+    /// Counts in a client of the pool that this one follows, whatever the limits.
+    pub fn client_moved_from(&self, old: &Self) {
+        old.client_left();
+        self.count_client();
+    }
+
+    /// Returns the first limit that it passes.
+    fn count_client(&self) -> Option<&Headcount> {
+        self.stats.clients.increment(1);
+        let passed = self
+            .headcounts
+            .each_ref()
+            .map(|limit| (limit.count.fetch_add(1, Relaxed) >= limit.most.load(Relaxed)).then_some(&**limit));
+        passed.into_iter().flatten().next()
     }
 
     pub fn client_left(&self) {

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::{Pool, State};
+use super::{Backends, State};
 use crate::admission::{Ending, Ticket};
 use crate::backend::Backend;
 use crate::server::{Meter, Place};
@@ -17,12 +17,13 @@ pub struct Pooled {
     pub backend: Backend,
     pub meter: Arc<Meter>,
     pub(super) place: Place,
+    pub(super) generation: u32,
     pub(super) expires: Instant,
     pub(super) idle_since: Instant,
 }
 
 pub struct Lease {
-    pool: Arc<Pool>,
+    pool: Arc<Backends>,
     pooled: Option<Box<Pooled>>,
     /// Until the first transaction ends.
     ticket: Option<Ticket>,
@@ -40,7 +41,7 @@ enum Stage {
 }
 
 impl Lease {
-    pub(super) fn new(pool: Arc<Pool>, pooled: Box<Pooled>, ticket: Ticket) -> Self {
+    pub(super) fn new(pool: Arc<Backends>, pooled: Box<Pooled>, ticket: Ticket) -> Self {
         Self {
             pool,
             pooled: Some(pooled),
@@ -75,7 +76,7 @@ impl Lease {
         (Slot(Some(self)), pooled)
     }
 
-    pub fn pool(&self) -> &Pool {
+    pub fn pool(&self) -> &Backends {
         &self.pool
     }
 
@@ -135,7 +136,7 @@ impl Lease {
     }
 
     #[inline]
-    fn end(&mut self, dispose: impl FnOnce(&Arc<Pool>, &mut State, Box<Pooled>, Instant)) {
+    fn end(&mut self, dispose: impl FnOnce(&Arc<Backends>, &mut State, Box<Pooled>, Instant)) {
         if let Some(pooled) = self.pooled.take() {
             let (pool, now) = (self.pool.clone(), Instant::now());
             let state = &mut pool.state.lock();

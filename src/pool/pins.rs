@@ -48,6 +48,12 @@ pub(super) struct Pins {
     freed: Notify,
 }
 
+impl Pins {
+    pub fn limit_changed(&self) {
+        self.freed.notify_one();
+    }
+}
+
 /// One backend that is pinned, or is about to be.
 pub struct Pin {
     pool: Arc<Pool>,
@@ -68,19 +74,19 @@ impl Pool {
         if on_overload != OnOverload::Wait {
             self.limit(Instant::now())?;
         }
-        let most = (self.config.pool.size.get() - 1).max(1);
-        if on_overload == OnOverload::Refuse && self.pins.count.load(SeqCst) >= most {
+        let most = || (self.size() - 1).max(1);
+        if on_overload == OnOverload::Refuse && self.pins.count.load(SeqCst) >= most() {
             return Err(self.refuse(Refusal::NoRoom(RULE)));
         }
         let wait = async {
             let _turn = self.pins.turn.lock().await;
-            while self.pins.count.load(SeqCst) >= most {
+            while self.pins.count.load(SeqCst) >= most() {
                 self.pins.freed.notified().await;
             }
-            self.pin()
+            Ok(self.pin())
         };
-        let pin = tokio::time::timeout_at(deadline.into(), wait).await;
-        pin.map_err(|_| self.refuse(Refusal::WaitedTooLong(RULE)))
+        let pin = tokio::time::timeout_at(deadline.into(), self.unless_superseded(wait)).await;
+        pin.map_err(|_| self.refuse(Refusal::WaitedTooLong(RULE)))?
     }
 
     /// For work that is admitted already, and so cannot be made to wait.

@@ -1,156 +1,124 @@
-//! Finds or makes the pool for a database and a user, with the things that pools share.
+//! Finds or makes the pool for a database and a user, and follows the settings as they change.
 
-use std::collections::HashMap;
-use std::num::NonZeroUsize;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Weak};
-use std::time::Instant;
 
+use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
-use super::classes::Class;
-use super::headcount::Headcount;
-use super::stats::Stats;
-use super::{Pool, State, upkeep};
-use crate::admission::{Gate, Scheduler};
+use super::rules::Rules;
+use super::site::Sites;
+use super::{Backends, Pool, Site};
 use crate::backend::{Login, Secret};
-use crate::catalog::Catalog;
-use crate::config::{Config, Database, Mode, QueueConfig, TransactionsConfig};
-use crate::notify::Hub;
-use crate::server::{Budget, Server, ServerConfig, Service};
-use crate::sql::Shapes;
+use crate::config::{Config, Database, Mode};
+use crate::server::Server;
 
-/// One database on one server, for all of its users.
-pub struct Site {
-    pub server: Arc<Server>,
-    pub service: Arc<Service>,
-    pub catalog: Arc<Catalog>,
-    pub hub: Hub,
-    pub shapes: Shapes,
-    /// Every pool on the server.
-    pub(super) siblings: Siblings,
-    dbname: String,
-}
-
-type Siblings = Arc<Mutex<Vec<Weak<Pool>>>>;
+const SITES_KEPT: usize = 64;
 
 pub struct Pools {
-    pub config: Arc<Config>,
-    overall_gate: Option<Arc<Gate>>,
-    database_gates: HashMap<String, Arc<Gate>>,
-    user_gates: HashMap<String, Arc<Gate>>,
-    classes: Vec<Arc<Class>>,
-    database_headcounts: HashMap<String, Arc<Headcount>>,
-    user_headcounts: HashMap<String, Arc<Headcount>>,
-    known: Mutex<Known>,
+    /// Changes only under the lock.
+    config: ArcSwap<Config>,
+    pub(super) known: Mutex<Known>,
 }
 
+/// The database name that clients ask for, and a user.
+type Key = (String, String);
+
 #[derive(Default)]
-struct Known {
-    servers: Vec<(Arc<Server>, Siblings)>,
-    pools_made: u64,
-    sites: Vec<Weak<Site>>,
-    /// By the database name that clients ask for, and the user.
-    pools: HashMap<(String, String), Arc<Pool>>,
+pub(super) struct Known {
+    rules: Rules,
+    sites: Sites,
+    /// Kept open for logins, the latest first.
+    sites_asked: Vec<Arc<Site>>,
+    backends_made: u64,
+    /// By the user that clients log in as.
+    pools: HashMap<Key, Arc<Pool>>,
+    /// The same, for clients that cannot change to the present mode.
+    in_old_mode: HashMap<Key, Arc<Pool>>,
+    /// By the user that reaches the server.
+    backends: HashMap<Key, Weak<Backends>>,
+    replaced: Vec<Weak<Backends>>,
+    /// `None` stands for every database.
+    pub paused: BTreeSet<Option<String>>,
 }
 
 impl Pools {
     pub fn new(config: Arc<Config>) -> Self {
-        let gate = |rule, scope: &String, bucket: &TransactionsConfig, queue: &QueueConfig| {
-            let gate = Gate::new(rule, scope, bucket.bucket()?, queue.max_length);
-            Some((scope.clone(), Arc::new(gate)))
-        };
-        let headcount = |kind, rule, name: &String, most: Option<NonZeroUsize>| {
-            Some((name.clone(), Arc::new(Headcount::new(format!("{kind} \"{name}\""), rule, most?.get()))))
-        };
-        let (databases, users) = (config.databases.iter(), config.users.iter());
-        Self {
-            classes: config
-                .classes
-                .iter()
-                .zip(1..)
-                .map(|(class, number)| Arc::new(Class::new(number, class, config.admission.queue.max_length)))
-                .collect(),
-            database_headcounts: databases
-                .clone()
-                .filter_map(|(name, entry)| {
-                    headcount("database", "the database's max_clients", name, entry.max_clients)
-                })
-                .collect(),
-            user_headcounts: users
-                .clone()
-                .filter_map(|(name, entry)| headcount("user", "the user's max_clients", name, entry.max_clients))
-                .collect(),
-            overall_gate: gate(
-                "admission.transactions",
-                &String::new(),
-                &config.admission.transactions,
-                &config.admission.queue,
-            )
-            .map(|gate| gate.1),
-            database_gates: databases
-                .filter_map(|(name, entry)| {
-                    gate(
-                        "the database's admission.transactions",
-                        name,
-                        &entry.admission.transactions,
-                        &entry.admission.queue,
-                    )
-                })
-                .collect(),
-            user_gates: users
-                .filter_map(|(name, entry)| {
-                    gate(
-                        "the user's admission.transactions",
-                        name,
-                        &entry.admission.transactions,
-                        &config.admission.queue,
-                    )
-                })
-                .collect(),
-            known: Mutex::default(),
-            config,
+        let known = Known { rules: Rules::new(&config, &Rules::default()), ..Known::default() };
+        Self { config: config.into(), known: known.into() }
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        self.config.load_full()
+    }
+
+    /// `None` if no entry serves this database name. `secret` is for the server, and replaces any earlier one.
+    pub fn get(&self, database: &str, user: &str, secret: Arc<Secret>) -> Option<Arc<Pool>> {
+        let (mut known, key) = (self.known.lock(), (database.to_string(), user.to_string()));
+        if let Some(pool) = known.pools.get(&key).filter(|pool| Arc::ptr_eq(&pool.login.secret, &secret)) {
+            return Some(pool.clone());
+        }
+        let config = self.config();
+        // Endless wrong database names must cost nothing.
+        known.pools.retain(|(name, _), pool| config.databases.contains_key(name) || is_used(pool));
+        known.in_old_mode.retain(|_, pool| Arc::strong_count(pool) > 1);
+        known.backends.retain(|_, backends| backends.strong_count() > 0);
+        known.make(&config, key, secret)
+    }
+
+    /// The site of a database name's entry, or of another database on its server. It makes no pool.
+    pub fn site(&self, database: &str, dbname: Option<&str>) -> Option<Arc<Site>> {
+        let (mut known, config) = (self.known.lock(), self.config());
+        let (_, entry) = config.database(database)?;
+        let site = known.sites.get(&config, entry, dbname.or(entry.dbname.as_deref()).unwrap_or(database));
+        known.sites_asked.retain(|asked| !Arc::ptr_eq(asked, &site));
+        known.sites_asked.truncate(SITES_KEPT - 1);
+        known.sites_asked.insert(0, site.clone());
+        Some(site)
+    }
+
+    /// Where a client of a superseded pool belongs now. `None` if its database is no longer served.
+    ///
+    /// A session's statements and channels are kept in another way in session mode, so no client enters or leaves it.
+    pub fn successor(&self, old: &Pool) -> Option<Arc<Pool>> {
+        let (mut known, key) = (self.known.lock(), (old.database.clone(), old.user.clone()));
+        let present = known.pools.get(&key).cloned();
+        let present = present.or_else(|| known.make(&self.config(), key.clone(), old.login.secret.clone()))?;
+        let is_session = |pool: &Pool| pool.config.pool.mode == Mode::Session;
+        if is_session(&present) == is_session(old) {
+            return Some(present);
+        }
+        let mut entry = present.config.clone();
+        entry.pool.mode = old.config.pool.mode;
+        let pool = known.rules.pool(&old.user, entry, present.login.clone(), present.backends.clone());
+        Some(known.in_old_mode.entry(key).or_insert(pool).clone())
+    }
+
+    /// Gives every pool a successor under these settings. `secret` finds a database's and user's in them.
+    pub fn reload(&self, config: Arc<Config>, secret: impl Fn(&str, &str) -> Option<Arc<Secret>>) {
+        let known = &mut *self.known.lock();
+        self.config.store(config.clone());
+        known.rules = Rules::new(&config, &known.rules);
+        let before: Vec<_> = known.pools.values().cloned().collect();
+        for pool in &before {
+            let key = (pool.database.clone(), pool.user.clone());
+            let secret = secret(&key.0, &key.1).unwrap_or_else(|| pool.login.secret.clone());
+            if known.make(&config, key.clone(), secret).is_none() {
+                known.enter(key, None);
+            }
+        }
+        let in_use: BTreeSet<_> = known.pools.values().map(|pool| pool.id).collect();
+        for pool in before.iter().filter(|pool| !in_use.contains(&pool.id)) {
+            known.replace(pool);
         }
     }
 
-    /// `None` if no entry serves this database name.
-    pub fn get(&self, database: &str, user: &str, secret: Arc<Secret>) -> Option<Arc<Pool>> {
-        let mut known = self.known.lock();
-        let key = (database.to_string(), user.to_string());
-        if let Some(pool) = known.pools.get(&key) {
-            return Some(pool.clone());
-        }
-        let (entry_name, entry) = self.config.database(database)?;
-        let dbname = entry.dbname.as_deref().unwrap_or(database);
-        let gates = [self.user_gates.get(user), self.database_gates.get(entry_name), self.overall_gate.as_ref()];
-        let headcounts = [self.user_headcounts.get(user), self.database_headcounts.get(entry_name)];
-        let is_adaptive = entry.admission.adaptive && entry.pool.mode != Mode::Session;
-        // Endless wrong database names must cost nothing.
-        known.pools.retain(|(name, _), pool| self.config.databases.contains_key(name) || is_used(pool));
-        known.pools_made += 1;
-        let pool = Arc::new(Pool {
-            id: known.pools_made,
-            classes: self.classes.iter().filter(|class| class.is_open_to(database, user)).cloned().collect(),
-            headcounts: headcounts.into_iter().flatten().cloned().collect(),
-            batches: Default::default(),
-            config: entry.clone(),
-            login: Arc::new(Login { user: user.into(), database: dbname.into(), secret }),
-            site: known.site(&self.config, entry, dbname),
-            texts: Default::default(),
-            known_settings: Default::default(),
-            stats: Stats::new(entry_name, user),
-            gates: gates.into_iter().flatten().cloned().collect(),
-            greetings: Default::default(),
-            pins: Default::default(),
-            state: Mutex::new(State::new(Scheduler::new(entry.pool.size.get(), is_adaptive, Instant::now()))),
-            has_waiters: Default::default(),
-        });
-        tokio::spawn(upkeep::run(Arc::downgrade(&pool), pool.has_waiters.clone()));
-        let mut siblings = pool.site.siblings.lock();
-        siblings.retain(|sibling| sibling.strong_count() > 0);
-        siblings.push(Arc::downgrade(&pool));
-        drop(siblings);
-        known.pools.insert(key, pool.clone());
-        Some(pool)
+    /// One pool for each set of backends, in order of database and user.
+    pub fn all(&self) -> Vec<Arc<Pool>> {
+        let mut pools: Vec<_> = self.known.lock().pools.values().cloned().collect();
+        pools.sort_by(|a, b| (&a.database, &a.server_user).cmp(&(&b.database, &b.server_user)));
+        pools.dedup_by_key(|pool| pool.id);
+        pools
     }
 
     /// Closes our idle connections to these databases on a server.
@@ -159,8 +127,8 @@ impl Pools {
             site.server.config.address == server.config.address
                 && dbnames.iter().any(|name| name == site.dbname.as_bytes())
         };
-        let pools: Vec<_> = self.known.lock().pools.values().filter(|pool| is_named(&pool.site)).cloned().collect();
-        for pool in pools {
+        let backends = self.known.lock().all_backends();
+        for pool in backends.iter().filter(|pool| is_named(&pool.site)) {
             pool.vacate();
             pool.site.catalog.invalidate();
             pool.site.service.vacate().await;
@@ -169,51 +137,77 @@ impl Pools {
 }
 
 fn is_used(pool: &Arc<Pool>) -> bool {
-    Arc::strong_count(pool) > 1 || pool.greetings.is_accepted() || pool.state.lock().open > 0
+    Arc::strong_count(pool) > 1
+        || Arc::strong_count(&pool.backends) > 1
+        || pool.greetings.is_accepted()
+        || pool.state.lock().open > 0
 }
 
 impl Known {
-    fn server(&mut self, all: &Config, config: ServerConfig) -> (Arc<Server>, Siblings) {
-        if let Some(known) = self.servers.iter().find(|(server, _)| server.config == config) {
-            return known.clone();
-        }
-        let here = all.databases.iter().filter(|(_, entry)| ServerConfig::from(*entry).address == config.address);
-        // A second breaker for one address must not write to the first one's metrics.
-        let name = match here.clone().enumerate().find(|(_, (_, entry))| ServerConfig::from(*entry) == config) {
-            Some((1.., (database, _))) => format!("{} ({database})", config.address),
-            _ => config.address.to_string(),
-        };
-        let (budget, siblings) = match self.servers.iter().find(|(server, _)| server.config.address == config.address) {
-            Some((server, siblings)) => (server.budget.clone(), siblings.clone()),
-            None => {
-                let lowest = here.filter_map(|(_, entry)| entry.admission.server_budget.0).min();
-                (Budget::new(lowest.map(usize::from), &config.address.to_string()), Siblings::default())
-            }
-        };
-        let server = (Server::start(config, name, budget), siblings);
-        self.servers.push(server.clone());
-        server
+    /// Those that have been replaced included.
+    pub fn all_backends(&self) -> Vec<Arc<Backends>> {
+        self.backends.values().chain(&self.replaced).filter_map(Weak::upgrade).collect()
     }
 
-    fn site(&mut self, all: &Config, entry: &Database, dbname: &str) -> Arc<Site> {
-        let config = ServerConfig::from(entry);
-        self.sites.retain(|site| site.strong_count() > 0);
-        let mut sites = self.sites.iter().filter_map(Weak::upgrade);
-        if let Some(site) = sites.find(|site| site.dbname == dbname && site.server.config == config) {
-            return site;
+    pub fn is_paused(&self, database: &str) -> bool {
+        self.paused.contains(&None) || self.paused.contains(&Some(database.into()))
+    }
+
+    fn make(&mut self, config: &Config, key: Key, secret: Arc<Secret>) -> Option<Arc<Pool>> {
+        let (database, user) = (&key.0, &key.1);
+        let (entry_name, entry) = config.database(database)?;
+        let server_user = entry.user.as_ref().unwrap_or(user);
+        let entry = Database { pool: config.pool_of(entry, server_user), ..entry.clone() };
+        let login =
+            Login { user: server_user.clone(), database: entry.dbname.as_ref().unwrap_or(database).clone(), secret };
+        let (backends, login) = self.backends(config, database, (entry_name, &entry), login);
+        let pool = self.rules.pool(user, entry, login, backends);
+        self.enter(key, Some(pool.clone()));
+        Some(pool)
+    }
+
+    fn enter(&mut self, key: Key, pool: Option<Arc<Pool>>) {
+        let superseded = [self.in_old_mode.remove(&key), self.pools.remove(&key)];
+        self.pools.extend(pool.map(|pool| (key, pool)));
+        superseded.iter().flatten().for_each(|pool| pool.supersede());
+    }
+
+    /// The backends that there are, if they still lead to the right place; otherwise new ones.
+    fn backends(
+        &mut self,
+        config: &Config,
+        database: &str,
+        (entry_name, entry): (&str, &Database),
+        login: Login,
+    ) -> (Arc<Backends>, Arc<Login>) {
+        let (site, key) = (self.sites.get(config, entry, &login.database), (database.to_string(), login.user.clone()));
+        match self.backends.get(&key).and_then(Weak::upgrade) {
+            Some(same) if Arc::ptr_eq(&same.site, &site) && same.entry_name == entry_name => {
+                let known = same.state.lock().login.clone();
+                let login = if Arc::ptr_eq(&known.secret, &login.secret) { known } else { Arc::new(login) };
+                same.configure(entry, &login);
+                return (same, login);
+            }
+            Some(old) => self.replace(&old),
+            None => {}
         }
-        let (server, siblings) = self.server(all, config);
-        let service = Service::start(server.clone());
-        let site = Arc::new(Site {
-            catalog: Arc::new(Catalog::new(service.clone())),
-            hub: Hub::start(server.clone(), entry.notify.jitter),
-            shapes: Shapes::default(),
-            siblings,
-            dbname: dbname.into(),
-            server,
-            service,
-        });
-        self.sites.push(Arc::downgrade(&site));
-        site
+        self.backends_made += 1;
+        let login = Arc::new(login);
+        let backends = Backends::start(self.backends_made, database, (entry_name, entry), site, &login);
+        let is_elder = |old: &Arc<Backends>| (&old.database, &old.server_user) == (&key.0, &key.1);
+        let elders = self.replaced.iter().filter(|old| old.upgrade().as_ref().is_some_and(is_elder));
+        backends.state.lock().elders = elders.cloned().collect();
+        backends.set_paused(self.is_paused(database));
+        backends.begin_upkeep();
+        self.backends.insert(key, Arc::downgrade(&backends));
+        (backends, login)
+    }
+
+    fn replace(&mut self, old: &Arc<Backends>) {
+        if old.set_replaced() {
+            self.backends.remove(&(old.database.clone(), old.server_user.clone()));
+            self.replaced.retain(|replaced| replaced.strong_count() > 0);
+            self.replaced.push(Arc::downgrade(old));
+        }
     }
 }

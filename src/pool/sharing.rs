@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
-use super::{Pool, Pooled};
+use super::{Backends, Pooled};
 use crate::server::Place;
 
 const LOOK_EVERY: Duration = Duration::from_millis(25);
@@ -17,7 +17,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(25);
 const QUIET: Duration = Duration::from_millis(250);
 const HANDOVER_TIMEOUT: Duration = Duration::from_millis(500);
 
-impl Pool {
+impl Backends {
     /// Waits for a place in the budget. `None` once it is no longer needed.
     pub(super) async fn find_place(self: &Arc<Self>) -> Option<Place> {
         let budget = &self.site.server.budget;
@@ -47,7 +47,7 @@ impl Pool {
         // With more busy pools than places, they take turns.
         let fair_share = if own == 0 && has_waited { 0 } else { own + 1 };
         let siblings: Vec<_> = self.site.siblings.lock().iter().filter_map(std::sync::Weak::upgrade).collect();
-        let offer = |pool: &Arc<Pool>| {
+        let offer = |pool: &Arc<Self>| {
             let state = pool.state.lock();
             let quiet_for =
                 state.idle.first().map(|pooled| pooled.idle_since.elapsed()).filter(|idle| *idle > QUIET || own == 0);

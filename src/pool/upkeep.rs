@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::{Pool, Pooled, State};
+use super::{Backends, Pooled, State};
 use crate::admission::{Refusal, Ticket};
 use crate::backend::Backend;
 use crate::server::Place;
@@ -20,7 +20,7 @@ const SWEEP_EVERY: Duration = Duration::from_millis(500);
 const LIFETIME_JITTER: f64 = 0.2;
 const VACATE_FOR: Duration = Duration::from_secs(10);
 
-pub(super) async fn run(pool: Weak<Pool>, has_waiters: Arc<Notify>) {
+pub(super) async fn run(pool: Weak<Backends>, has_waiters: Arc<Notify>) {
     let mut swept = Instant::now();
     while let Some(pool) = pool.upgrade() {
         let now = Instant::now();
@@ -63,10 +63,25 @@ pub(super) async fn run(pool: Weak<Pool>, has_waiters: Arc<Notify>) {
     }
 }
 
-impl Pool {
+impl State {
+    /// How many of the backends that these replace are still open.
+    #[inline]
+    fn held_by_elders(&mut self) -> usize {
+        let mut held = 0;
+        self.elders.retain(|elder| {
+            let open = elder.upgrade().map_or(0, |elder| elder.state.lock().open);
+            held += open;
+            open > 0
+        });
+        held
+    }
+}
+
+impl Backends {
     fn sweep(self: &Arc<Self>, state: &mut State, now: Instant) {
+        self.review_idle(state);
         let mut is_overdrawn = self.site.server.budget.is_overdrawn();
-        let mut spare = state.open.saturating_sub(self.config.pool.min);
+        let mut spare = state.open.saturating_sub(state.config.min);
         for mut pooled in std::mem::take(&mut state.idle) {
             let (is_at_rest, reason) = if !pooled.backend.is_alive() {
                 (false, "the server closed it")
@@ -74,7 +89,7 @@ impl Pool {
                 (true, "it reached pool.max_lifetime")
             } else if std::mem::take(&mut is_overdrawn) {
                 (true, "the server's budget is overdrawn")
-            } else if spare > 0 && now >= pooled.idle_since + self.config.pool.idle_timeout {
+            } else if spare > 0 && now >= pooled.idle_since + state.config.idle_timeout {
                 (true, "it reached pool.idle_timeout")
             } else {
                 pooled.backend.wire.trim(4096);
@@ -88,8 +103,8 @@ impl Pool {
 
     /// How many backends are missing, those being opened included.
     fn shortfall(&self, state: &State, limit: usize) -> usize {
-        let keeps_min = state.vacated_until.is_none_or(|until| Instant::now() >= until);
-        let for_min = if keeps_min { self.config.pool.min.saturating_sub(state.open - state.connecting) } else { 0 };
+        let keeps_min = !self.is_held() && state.vacated_until.is_none_or(|until| Instant::now() >= until);
+        let for_min = if keeps_min { state.config.min.saturating_sub(state.open - state.connecting) } else { 0 };
         state
             .scheduler
             .waiting()
@@ -100,8 +115,9 @@ impl Pool {
 
     #[inline]
     pub(super) fn grow(self: &Arc<Self>, state: &mut State, limit: usize) {
+        let most = self.size().saturating_sub(state.held_by_elders());
         // While connects are failing, one at a time is enough to find out when they work.
-        while state.open < self.config.pool.size.get()
+        while state.open < most
             && state.connecting < self.shortfall(state, limit)
             && ((state.failures == 0 && !state.is_over_budget) || state.connecting == 0)
         {
@@ -117,27 +133,29 @@ impl Pool {
         if place.is_some() {
             server.pace_connect(failures).await;
         }
-        let is_wanted = {
+        let (is_wanted, login, generation) = {
             let state = self.state.lock();
             let has_failed_since = state.failures > failures;
-            !has_failed_since && self.allowance(Instant::now()).is_ok_and(|limit| self.shortfall(&state, limit) > 0)
+            let is_short = self.allowance(Instant::now()).is_ok_and(|limit| self.shortfall(&state, limit) > 0);
+            let has_room = state.leased + state.idle.len() < self.size();
+            (!has_failed_since && is_short && has_room, state.login.clone(), state.generation)
         };
         let connected = match place.filter(|_| is_wanted) {
-            Some(place) => Some(server.connect(&self.login, &[]).await.map(|backend| (backend, place))),
+            Some(place) => Some(server.connect(&login, &[]).await.map(|backend| (backend, place))),
             None => None,
         };
         let mut state = self.state.lock();
         state.connecting -= 1;
         match connected {
-            Some(Ok((backend, place))) => return self.take_in(&mut state, backend, place),
+            Some(Ok((backend, place))) => return self.enrol(&mut state, backend, place, generation),
             Some(Err(failure)) => {
                 if state.failures == 0 && !failure.is_outage() {
-                    tracing::warn!(database = ?self.login.database, user = ?self.login.user, %failure, "cannot open a backend");
+                    tracing::warn!(database = ?login.database, user = ?login.user, %failure, "cannot open a backend");
                 }
                 state.failures = state.failures.saturating_add(1);
                 match failure.refusal() {
                     Some(refusal) => self.login_refused(&mut state, refusal),
-                    None => self.site.service.check_as(&self.login),
+                    None => self.site.service.check_as(&login),
                 }
             }
             None => {}
@@ -158,18 +176,30 @@ impl Pool {
 
     /// The backend must be counted in `open` already.
     pub(super) fn take_in(self: &Arc<Self>, state: &mut State, backend: Backend, place: Place) {
+        if state.open + state.held_by_elders() > self.size() {
+            return self.retire(self.pooled(state, backend, place, state.generation), true, "its pool is full");
+        }
+        self.enrol(state, backend, place, state.generation);
+    }
+
+    fn enrol(self: &Arc<Self>, state: &mut State, backend: Backend, place: Place, generation: u32) {
         state.failures = 0;
-        self.site.service.check_as(&self.login);
+        self.site.service.check_as(&state.login);
+        let pooled = self.pooled(state, backend, place, generation);
+        self.put(state, pooled, Instant::now());
+    }
+
+    fn pooled(&self, state: &State, backend: Backend, place: Place, generation: u32) -> Box<Pooled> {
         let now = Instant::now();
-        let lifetime = self.config.pool.max_lifetime.mul_f64(1.0 - LIFETIME_JITTER * rand::random::<f64>());
-        state.idle.push(Box::new(Pooled {
+        let lifetime = state.config.max_lifetime.mul_f64(1.0 - LIFETIME_JITTER * rand::random::<f64>());
+        Box::new(Pooled {
             meter: self.site.server.meter(&backend),
             backend,
             place,
+            generation,
             expires: now + lifetime,
             idle_since: now,
-        }));
-        self.dispatch(state, now);
+        })
     }
 
     /// Closes a backend. Its slot is free once the server process has gone.
