@@ -49,7 +49,7 @@ struct Window {
 }
 
 pub struct Concurrency {
-    cap: usize,
+    pub cap: usize,
     climber: Climber,
     window: Window,
     opened: Instant,

@@ -111,6 +111,13 @@ impl<W: Waiter> Scheduler<W> {
         }
     }
 
+    /// What it has learned of shapes and clients stays.
+    pub fn configure(&mut self, size: usize, is_adaptive: bool, now: Instant) {
+        if (size, is_adaptive) != (self.concurrency.cap, self.is_adaptive) {
+            (self.concurrency, self.is_adaptive) = (Concurrency::new(size, now), is_adaptive);
+        }
+    }
+
     #[inline]
     pub fn waiting(&self) -> usize {
         self.queue.len

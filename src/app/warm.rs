@@ -17,7 +17,7 @@ const MAX_FILL_TIME: Duration = Duration::from_secs(60);
 
 /// A statement that cannot be filled is logged and passed over: a cold cache is no reason to stay unready.
 pub async fn warm_up(frontend: &Frontend) {
-    for (statement, number) in frontend.pools.config.cache.warm.iter().zip(1_usize..) {
+    for (statement, number) in frontend.config().cache.warm.iter().zip(1_usize..) {
         let filled = timeout(MAX_FILL_TIME, fill(frontend, statement)).await;
         if let Err(cause) = filled.unwrap_or_else(|_| Err(anyhow!("it took too long"))) {
             tracing::warn!(number, %cause, "a statement of cache.warm was not filled");
@@ -26,7 +26,7 @@ pub async fn warm_up(frontend: &Frontend) {
 }
 
 async fn fill(frontend: &Frontend, warm: &WarmStatement) -> anyhow::Result<()> {
-    let secret = frontend.authenticator.secret(&frontend.pools.config, &warm.database, &warm.user);
+    let secret = frontend.authenticator.secret(&frontend.config(), &warm.database, &warm.user);
     let pool =
         secret.and_then(|secret| frontend.pools.get(&warm.database, &warm.user, secret)).context("no such pool")?;
     let settings: Settings = warm.settings.iter().cloned().collect();

@@ -1,10 +1,10 @@
 //! A new connection: its startup packet, its place in a login storm, its password, and its greeting.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::runtime::Handle;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::frontend::Seat;
 use super::limits::Watchdog;
@@ -68,9 +68,9 @@ impl Client {
 async fn admit(wire: &mut Wire, seat: &mut Seat, startup: &Startup) -> Result<(Arc<Pool>, Arc<Greeting>), Failure> {
     seat.claim()?;
     let (frontend, Startup { user, database, .. }) = (&seat.frontend, startup);
-    unless_gone(wire, pace(frontend, database, user)).await?;
+    unless_gone(wire, frontend.pace_login(database, user)).await?;
     startup.write_negotiation(wire.output.tail());
-    let secret = frontend.authenticator.secret(&frontend.pools.config, database, user);
+    let secret = frontend.authenticator.secret(&frontend.config(), database, user);
     let secret = timeout(PASSWORD_TIMEOUT, frontend.authenticator.verify(wire, user, secret)).await??;
     let pool = frontend.pools.get(database, user, secret).ok_or_else(|| {
         PgError::fatal(code::UNKNOWN_DATABASE, format_args!("database \"{database}\" does not exist"))
@@ -79,20 +79,6 @@ async fn admit(wire: &mut Wire, seat: &mut Seat, startup: &Startup) -> Result<(A
     let settings = startup.settings.iter().cloned().collect();
     let greeting = unless_gone(wire, pool.greet(&settings)).await?;
     Ok((pool, greeting))
-}
-
-/// A lone login waits for nothing. In a storm each newcomer first waits a random time, which breaks up the herd, and
-/// then takes its turn at the bucket.
-async fn pace(frontend: &Frontend, database: &str, user: &str) -> Result<(), PgError> {
-    let Some((gate, logins)) = frontend.login_gate(database).filter(|(gate, _)| !gate.try_pass()) else {
-        return Ok(());
-    };
-    let deadline = Instant::now() + frontend.pools.config.admission.queue.max_wait;
-    sleep(logins.jitter.mul_f64(rand::random())).await;
-    gate.pass_in_turn(frontend.login_line(user), deadline).await.map_err(|refusal| {
-        metrics::counter!("pgsluice_logins_refused_total", &refusal.labels()).increment(1);
-        PgError::from(refusal).into_fatal()
-    })
 }
 
 /// Stops waiting if the client hangs up.

@@ -73,6 +73,8 @@ impl Client {
             (Ok(Admitted::Batched(reply)), Some(pending)) => self.deliver_shared(pending, &reply),
             (Ok(Admitted::Shared(reply)), Some(pending)) => self.stream_shared(pending, &reply).await?,
             (Ok(_), _) => {}
+            // The request is still in the input, and goes round again.
+            (Err(error), _) if crate::pool::is_move(&error) => {}
             (Err(error), _) => {
                 Box::pin(self.pace_retry(&error, arrival)).await?;
                 self.refuse(error, opening.as_ref())?;

@@ -91,18 +91,20 @@ impl Greetings {
     }
 }
 
-impl Pool {
-    /// Whether this BEGIN, under these settings, starts a READ COMMITTED transaction.
-    pub fn reads_committed(&self, begin: &Shape, settings: &Settings) -> bool {
-        let says = |words: &str| memchr::memmem::find(&begin.text, words.as_bytes()).is_some();
-        !says("repeatable") && (says(READ_COMMITTED) || self.reads_committed_by_default(settings))
-    }
-
+impl super::Backends {
     pub(super) fn reads_committed_by_default(&self, settings: &Settings) -> bool {
         match settings.get("default_transaction_isolation") {
             Some(level) => level.eq_ignore_ascii_case(READ_COMMITTED.as_bytes()),
             None => self.greetings.reads_committed.load(Relaxed),
         }
+    }
+}
+
+impl Pool {
+    /// Whether this BEGIN, under these settings, starts a READ COMMITTED transaction.
+    pub fn reads_committed(&self, begin: &Shape, settings: &Settings) -> bool {
+        let says = |words: &str| memchr::memmem::find(&begin.text, words.as_bytes()).is_some();
+        !says("repeatable") && (says(READ_COMMITTED) || self.reads_committed_by_default(settings))
     }
 
     pub async fn greet(self: &Arc<Self>, settings: &Settings) -> Result<Arc<Greeting>, PgError> {

@@ -217,6 +217,16 @@ impl Statements {
         named.by_name.remove(name).inspect(|removed| named.bytes -= removed.text.size())
     }
 
+    /// Takes each statement's text from another pool. The types that the client was told stay.
+    pub fn adopt(&mut self, texts: &Texts, shapes: &Shapes) {
+        let named = self.named.iter_mut().flat_map(|named| named.by_name.values_mut());
+        for statement in named.chain(&mut self.unnamed) {
+            let Prepared { name, text, origin, description } = &**statement;
+            let (name, text) = (name.clone(), texts.with_suffix(text, b"", shapes));
+            *statement = Arc::new(Prepared { name, text, origin: *origin, description: description.clone() });
+        }
+    }
+
     pub fn clear_named(&mut self) {
         self.named = None;
     }

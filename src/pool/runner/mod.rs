@@ -147,7 +147,7 @@ impl Runner {
     pub async fn see_out(mut self) {
         const LOCK_WAIT: Duration = Duration::from_millis(5);
         const CANCEL_EVERY: Duration = Duration::from_millis(100);
-        let (limit, sent) = (self.lease.pool().config.pool.statement_timeout, self.last_progress);
+        let (limit, sent) = (self.lease.pool().statement_timeout(), self.last_progress);
         let wanted = poll_fn(|cx| {
             let mut recipients = self.flights.iter_mut().filter_map(|flight| flight.recipient.as_mut());
             let is_unwanted = recipients.all(|recipient| recipient.poll_closed(cx).is_ready());
