@@ -1,6 +1,7 @@
 //! One connection to PostgreSQL, and what it holds.
 
 mod connect;
+mod dial;
 mod secret;
 mod statements;
 
@@ -10,11 +11,12 @@ use std::task::{Context, Waker};
 use std::time::Duration;
 
 pub use connect::Login;
+use dial::dial;
 pub use secret::Secret;
 pub use statements::{ServerStatements, SlotKey, SlotName};
 use tokio::time::timeout;
 
-use crate::net::{Address, Stream, Wire};
+use crate::net::{Address, Wire};
 use crate::protocol::backend::{self, Status};
 use crate::protocol::frame::{self, Malformed};
 use crate::protocol::startup::CancelKey;
@@ -172,7 +174,7 @@ impl Backend {
                 frame::write_empty(self.wire.output.tail(), frontend::TERMINATE);
                 self.wire.flush().await?;
             }
-            self.wire.stream().shut_down_writing();
+            self.wire.shut_down_writing();
             read_to_end(&mut self.wire).await
         };
         _ = timeout(CLOSE_TIMEOUT, goodbye).await;
@@ -187,7 +189,8 @@ async fn read_to_end(wire: &mut Wire) -> io::Result<()> {
 }
 
 pub struct Canceller {
-    address: Address,
+    /// The way by which the backend was reached.
+    pub address: Address,
     pub key: CancelKey,
 }
 
@@ -196,7 +199,7 @@ impl Canceller {
     /// After an error the cancel may still be on its way.
     pub async fn cancel(self: Arc<Self>) -> io::Result<()> {
         let request = async {
-            let mut wire = Wire::new(Stream::connect(&self.address).await?.0);
+            let (mut wire, _) = self.address.connect().await?;
             self.key.write_request(wire.output.tail());
             wire.flush().await?;
             read_to_end(&mut wire).await

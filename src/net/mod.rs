@@ -1,11 +1,16 @@
-//! Sockets, their buffers, and the threads that serve them.
+//! Sockets, their buffers, their encryption, and the threads that serve them.
 
+mod address;
 mod listener;
+mod origin;
 mod stream;
 mod threads;
+pub mod tls;
 mod wire;
 
-pub use listener::Listener;
-pub use stream::{Address, Stream};
+pub use address::{Address, Place};
+pub use listener::{Listener, bind_tcp};
+pub use origin::Origin;
+pub use stream::Stream;
 pub use threads::Threads;
 pub use wire::{Buffer, Received, Wire};

@@ -3,15 +3,20 @@
 use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io;
+use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::io::poll_read_buf;
+
+use super::tls::TlsStream;
 use super::{Stream, threads};
 use crate::protocol::frame::{Header, Message};
 
 /// Small reads go through one buffer for each thread, and only what arrived is kept.
 const SMALL_READ: usize = 16 << 10;
 /// A connection that fills a small read gets this much of its own.
-const LARGE_READ: usize = 256 << 10;
+pub(super) const LARGE_READ: usize = 256 << 10;
 
 thread_local! {
     static SCRATCH: RefCell<Vec<u8>> = RefCell::new(Vec::with_capacity(SMALL_READ));
@@ -73,7 +78,7 @@ impl Buffer {
         }
     }
 
-    fn trim(&mut self, keep: usize) {
+    pub(super) fn trim(&mut self, keep: usize) {
         if self.is_empty() && self.bytes.capacity() > keep {
             *self = Self::default();
         }
@@ -108,6 +113,23 @@ impl Wire {
         &self.stream
     }
 
+    pub fn tls(&self) -> Option<&TlsStream> {
+        if let Stream::Tls(tls) = &self.stream { Some(tls) } else { None }
+    }
+
+    /// The stream, and what has been read from it and not consumed.
+    pub(super) fn into_parts(self) -> (Stream, Buffer) {
+        (self.stream, self.input)
+    }
+
+    /// Output that has not been flushed is never sent.
+    pub fn shut_down_writing(&mut self) {
+        if let Stream::Tls(tls) = &mut self.stream {
+            tls.say_goodbye();
+        }
+        self.stream.shut_down_writing();
+    }
+
     /// Frees empty buffers that are larger than `keep`.
     #[inline]
     pub fn trim(&mut self, keep: usize) {
@@ -119,33 +141,24 @@ impl Wire {
     /// Reads once. The end of the stream is an error.
     #[inline]
     pub fn poll_fill(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
-        let read = if self.streaming {
-            let tail = self.input.tail();
-            if tail.capacity() - tail.len() < LARGE_READ / 2 {
-                tail.reserve(LARGE_READ);
-            }
-            ready!(self.stream.poll_read(cx, tail))?
-        } else {
-            ready!(SCRATCH.with_borrow_mut(|scratch| {
-                scratch.clear();
-                self.stream.poll_read(cx, scratch).map_ok(|read| {
-                    self.input.push(scratch);
-                    read
-                })
-            }))?
-        };
+        let read = ready!(match &mut self.stream {
+            Stream::Tcp(socket) => poll_plain(socket, cx, &mut self.input, self.streaming),
+            Stream::Unix(socket) => poll_plain(socket, cx, &mut self.input, self.streaming),
+            Stream::Tls(tls) => tls.poll_read(cx, &mut self.input),
+        })?;
         self.streaming = read >= SMALL_READ / 2;
-        Poll::Ready(if read == 0 {
-            Err(io::Error::new(io::ErrorKind::UnexpectedEof, "connection closed"))
-        } else {
-            Ok(())
-        })
+        Poll::Ready(if read == 0 { Err(closed()) } else { Ok(()) })
     }
 
+    /// Bytes leave `output` only once the kernel has them, with or without TLS.
     #[inline]
     pub fn poll_flush(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         while !self.output.is_empty() {
-            let written = ready!(self.stream.poll_write(cx, &self.output))?;
+            let written = ready!(match &mut self.stream {
+                Stream::Tcp(socket) => Pin::new(socket).poll_write(cx, &self.output),
+                Stream::Unix(socket) => Pin::new(socket).poll_write(cx, &self.output),
+                Stream::Tls(tls) => tls.poll_write(cx, &self.output),
+            })?;
             self.output.consume(written);
         }
         Poll::Ready(Ok(()))
@@ -175,6 +188,33 @@ impl Wire {
             }
         }
     }
+}
+
+#[inline]
+fn poll_plain(
+    socket: &mut (impl AsyncRead + Unpin),
+    cx: &mut Context,
+    input: &mut Buffer,
+    is_streaming: bool,
+) -> Poll<io::Result<usize>> {
+    if is_streaming {
+        let tail = input.tail();
+        if tail.capacity() - tail.len() < LARGE_READ / 2 {
+            tail.reserve(LARGE_READ);
+        }
+        return poll_read_buf(Pin::new(socket), cx, tail);
+    }
+    SCRATCH.with_borrow_mut(|scratch| {
+        scratch.clear();
+        poll_read_buf(Pin::new(socket), cx, scratch).map_ok(|read| {
+            input.push(scratch);
+            read
+        })
+    })
+}
+
+pub(super) fn closed() -> io::Error {
+    io::Error::new(io::ErrorKind::UnexpectedEof, "connection closed")
 }
 
 pub struct Received(Vec<u8>);

@@ -14,13 +14,17 @@ const NEWEST_MINOR: u32 = 2;
 const CANCEL_CODE: u32 = 80_877_102;
 const SSL_CODE: u32 = 80_877_103;
 const GSS_CODE: u32 = 80_877_104;
+/// Ours, far from the codes that PostgreSQL has given out.
+const PEER_CANCEL_CODE: u32 = 1234 << 16 | 6432;
 
 #[derive(Debug)]
 pub enum Packet {
     Startup(Startup),
     Cancel(CancelKey),
-    /// SSLRequest or GSSENCRequest.
-    Encryption,
+    /// A cancel that another instance passes on. It goes no further.
+    PeerCancel(CancelKey),
+    TlsRequest,
+    GssRequest,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -45,7 +49,9 @@ impl Packet {
     pub fn read(body: &[u8]) -> Result<Self, PgError> {
         let mut fields = Fields(body);
         match fields.int()? as u32 {
-            SSL_CODE | GSS_CODE => Ok(Self::Encryption),
+            SSL_CODE => Ok(Self::TlsRequest),
+            GSS_CODE => Ok(Self::GssRequest),
+            PEER_CANCEL_CODE => Ok(Self::PeerCancel(CancelKey::read(fields.0)?)),
             CANCEL_CODE => Ok(Self::Cancel(CancelKey::read(fields.0)?)),
             version if version >> 16 == MAJOR => Startup::read(version & 0xffff, fields).map(Self::Startup),
             version => Err(PgError::fatal(
@@ -72,8 +78,16 @@ impl CancelKey {
     }
 
     pub fn write_request(&self, out: &mut Vec<u8>) {
+        self.write_packet(out, CANCEL_CODE);
+    }
+
+    pub fn write_peer_request(&self, out: &mut Vec<u8>) {
+        self.write_packet(out, PEER_CANCEL_CODE);
+    }
+
+    fn write_packet(&self, out: &mut Vec<u8>, code: u32) {
         frame::write_untagged(out, |out| {
-            out.put_u32(CANCEL_CODE);
+            out.put_u32(code);
             self.put(out);
         });
     }
@@ -122,6 +136,10 @@ impl Startup {
             });
         }
     }
+}
+
+pub fn write_tls_request(out: &mut Vec<u8>) {
+    frame::write_untagged(out, |out| out.put_u32(SSL_CODE));
 }
 
 /// Writes a protocol 3.0 StartupMessage.
