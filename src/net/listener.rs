@@ -46,9 +46,9 @@ pub fn bind_tcp(address: SocketAddr, reuse_port: bool) -> io::Result<TcpListener
 }
 
 impl Listener {
-    /// A Unix socket is named after the first TCP port.
+    /// A Unix socket is named after the first TCP port, unless the settings give it another.
     pub fn open_all(config: &Config) -> anyhow::Result<Vec<Self>> {
-        let (mut listeners, mut port) = (Vec::new(), None);
+        let (mut listeners, mut port) = (Vec::new(), config.unix_socket.port.0.map(u16::from));
         for address in &config.listen {
             if let Listen::Tcp(address) = *address {
                 let listener =
