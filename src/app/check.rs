@@ -48,7 +48,7 @@ async fn visit(
     password: &Password,
 ) -> Result<String, Failure> {
     if let Password::Scram(_) = password {
-        crate::net::Stream::connect(address).await?;
+        address.connect().await?;
         return Ok("the server is reachable; a SCRAM verifier can only be tried when a client logs in".into());
     }
     let database = entry.dbname.as_deref().unwrap_or(if name == "*" { "postgres" } else { name });

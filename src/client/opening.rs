@@ -179,7 +179,8 @@ impl Opening<'_> {
                 return Some(wire);
             }
             Err(error) if TlsError::within(&error).is_some() => {
-                let error = PgError::fatal(code::PROTOCOL_VIOLATION, format_args!("TLS with the client failed: {error}"));
+                let error =
+                    PgError::fatal(code::PROTOCOL_VIOLATION, format_args!("TLS with the client failed: {error}"));
                 self.frontend.refuse_login(Some(&self.origin), &error, &mut Vec::new());
             }
             Err(error) => tracing::debug!(client = %self.origin, %error, "a TLS handshake was not finished"),

@@ -134,7 +134,8 @@ impl Peers {
 async fn call_roll(names: Arc<[Address]>, roll: watch::Sender<Roll>, start: Instant) {
     sleep_until(start).await;
     metrics::counter!("pgsluice_peer_roll_calls_total").increment(1);
-    let mut peers: Vec<_> = join_all(names.iter().map(Address::resolve)).await.into_iter().flatten().flatten().collect();
+    let mut peers: Vec<_> =
+        join_all(names.iter().map(Address::resolve)).await.into_iter().flatten().flatten().collect();
     peers.sort_unstable();
     peers.dedup();
     peers.truncate(MAX_PEERS);

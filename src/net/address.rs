@@ -57,7 +57,8 @@ impl Address {
     /// Without TLS. As in libpq, a host that starts with a slash is the folder of a Unix socket.
     pub fn new(host: &str, port: u16) -> Self {
         let is_unix = host.starts_with('/');
-        let place = if is_unix { Place::Unix(socket_path(host.as_ref(), port)) } else { Place::Host(host.into(), port) };
+        let place =
+            if is_unix { Place::Unix(socket_path(host.as_ref(), port)) } else { Place::Host(host.into(), port) };
         Self { place, tls: None, mode: SslMode::Disable }
     }
 

@@ -20,7 +20,10 @@ pub enum Header {
     Absent,
     Incomplete,
     /// `ends` are the client's address and the one that it connected to. A balancer's own connections have none.
-    Whole { len: usize, ends: Option<(SocketAddr, SocketAddr)> },
+    Whole {
+        len: usize,
+        ends: Option<(SocketAddr, SocketAddr)>,
+    },
 }
 
 impl Header {

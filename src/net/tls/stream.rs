@@ -122,7 +122,9 @@ impl TlsStream {
     fn check_input(&self) -> io::Result<()> {
         match &self.records.end {
             Some(End::Failed(error)) => Err(TlsError::from((**error).clone()).into()),
-            _ if self.records.partial.len() > MAX_PARTIAL => Err(TlsError::new("a handshake message is too long").into()),
+            _ if self.records.partial.len() > MAX_PARTIAL => {
+                Err(TlsError::new("a handshake message is too long").into())
+            }
             _ => Ok(()),
         }
     }

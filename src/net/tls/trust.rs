@@ -70,7 +70,8 @@ impl Authorities {
             return Ok(());
         }
         for below in 0..=MAX_INTERMEDIATES {
-            let is_issuer = |issuer: &Certificate| has_signed(issuer, &current) && check_alone(issuer, purpose, now).is_ok();
+            let is_issuer =
+                |issuer: &Certificate| has_signed(issuer, &current) && check_alone(issuer, purpose, now).is_ok();
             let mut roots = self.roots.iter().flat_map(|der| parse(der));
             if roots.any(|root| (is_version_1(&root) || may_sign(&root, below)) && is_issuer(&root)) {
                 return Ok(());
@@ -90,7 +91,8 @@ fn is_version_1(certificate: &Certificate) -> bool {
 /// Whether it is an authority that may have this many others below it.
 fn may_sign(certificate: &Certificate, below: usize) -> bool {
     let body = certificate.tbs_certificate();
-    let allows = |limits: BasicConstraints| limits.ca && limits.path_len_constraint.is_none_or(|most| below <= most.into());
+    let allows =
+        |limits: BasicConstraints| limits.ca && limits.path_len_constraint.is_none_or(|most| below <= most.into());
     body.get_extension().is_ok_and(|found| found.is_some_and(|(_, limits)| allows(limits)))
         && body.get_extension::<KeyUsage>().is_ok_and(|found| found.is_none_or(|(_, usage)| usage.key_cert_sign()))
 }
@@ -108,7 +110,9 @@ fn check_alone(certificate: &Certificate, purpose: ObjectIdentifier, now: UnixTi
         Err(CertificateError::Expired)
     } else if purposes.is_some_and(|(_, purposes)| !purposes.0.contains(&purpose)) {
         Err(CertificateError::InvalidPurpose)
-    } else if extensions.any(|it| it.extn_id == NameConstraints::OID || it.critical && !UNDERSTOOD.contains(&it.extn_id)) {
+    } else if extensions
+        .any(|it| it.extn_id == NameConstraints::OID || it.critical && !UNDERSTOOD.contains(&it.extn_id))
+    {
         Err(CertificateError::UnhandledCriticalExtension)
     } else {
         Ok(())
