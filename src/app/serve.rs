@@ -5,17 +5,17 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Context;
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::descriptors;
 use super::shutdown::Shutdown;
 use crate::admin;
 use crate::admission::Bucket;
-use crate::client::Frontend;
-use crate::config::{Config, Listen};
-use crate::net::{Listener, Threads};
+use crate::client::{Entrance, Frontend};
+use crate::config::Config;
+use crate::net::{Listener, Threads, bind_tcp};
 
-const DEFAULT_PORT: u16 = 6432;
 const ACCEPTS_PER_TURN: usize = 16;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
@@ -28,19 +28,19 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     let most = config.threads.0.map_or(usize::MAX, usize::from);
     let fewest = config.min_threads.get().min(most);
     let threads = Threads::start(fewest, most.min(cores).max(fewest))?;
-    let frontend = Arc::new(Frontend::new(config.clone(), threads, limits.clients, limits.connections));
+    let frontend =
+        Arc::new(Frontend::new(config.clone(), Entrance::new(&config)?, threads, limits.clients, limits.connections));
 
     let is_ready = Arc::new(AtomicBool::new(config.cache.warm.is_empty()));
     if let Some(address) = config.http.listen {
-        let listener =
-            tokio::net::TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+        let listener = bind_tcp(address, config.reuse_port).with_context(|| format!("cannot listen on {address}"))?;
         tracing::info!(address = %listener.local_addr()?, "serving HTTP");
         tokio::spawn(admin::serve_http(listener, metrics, is_ready.clone()));
     }
-    let mut accepting = JoinSet::new();
-    for listener in bind(&config.listen)? {
+    let (mut accepting, is_open) = (JoinSet::new(), watch::Sender::new(()));
+    for listener in Listener::open_all(&config)? {
         tracing::info!(address = %listener, max_clients = limits.clients, "listening");
-        accepting.spawn(accept(listener, frontend.clone()));
+        accepting.spawn(accept_until(is_open.subscribe(), listener, frontend.clone()));
     }
     open_minimum_pools(&config, &frontend);
 
@@ -54,30 +54,21 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         never = warm_up => never,
     };
     is_ready.store(false, Relaxed);
-    accepting.shutdown().await;
+    drop(is_open);
+    accepting.join_all().await;
     shutdown.drain(manner, &frontend, config.shutdown_grace).await;
     Ok(())
 }
 
-/// A Unix socket is named after the first TCP port.
-fn bind(addresses: &[Listen]) -> anyhow::Result<Vec<Listener>> {
-    let mut listeners = Vec::new();
-    for address in addresses {
-        if let Listen::Tcp(address) = address {
-            listeners.push(Listener::tcp(*address).with_context(|| format!("cannot listen on {address}"))?);
-        }
+async fn accept_until(mut is_open: watch::Receiver<()>, listener: Listener, frontend: Arc<Frontend>) {
+    tokio::select! {
+        () = accept(&listener, &frontend) => {}
+        _ = is_open.changed() => {}
     }
-    let port = listeners.first().and_then(Listener::port).unwrap_or(DEFAULT_PORT);
-    for address in addresses {
-        if let Listen::Unix(folder) = address {
-            listeners
-                .push(Listener::unix(folder, port).with_context(|| format!("cannot listen in {}", folder.display()))?);
-        }
-    }
-    Ok(listeners)
+    listener.close().await.into_iter().for_each(|stream| frontend.accept(stream));
 }
 
-async fn accept(listener: Listener, frontend: Arc<Frontend>) {
+async fn accept(listener: &Listener, frontend: &Arc<Frontend>) {
     let log = Bucket::for_log();
     for turn in (0..ACCEPTS_PER_TURN).cycle() {
         match listener.accept().await {

@@ -8,7 +8,7 @@ use tokio::time::timeout;
 
 use super::{Backend, Canceller, Failure, Secret};
 use crate::config::Password;
-use crate::net::{Address, Stream, Wire};
+use crate::net::{Address, Wire};
 use crate::protocol::backend::{self, auth};
 use crate::protocol::frame::{self, Fields, Malformed, put_text};
 use crate::protocol::scram::{self, ClientExchange};
@@ -41,8 +41,15 @@ fn cannot_log_in(cause: &str) -> Failure {
 impl Backend {
     /// `parameters` go in the startup packet.
     pub async fn connect(address: &Address, login: &Login, parameters: &[(&str, &[u8])]) -> Result<Self, Failure> {
-        let (stream, address) = Stream::connect(address).await?;
-        let mut wire = Wire::new(stream);
+        super::dial(address, |wire, reached| Self::log_in(wire, reached, login, parameters)).await
+    }
+
+    async fn log_in(
+        mut wire: Wire,
+        address: Address,
+        login: &Login,
+        parameters: &[(&str, &[u8])],
+    ) -> Result<Self, Failure> {
         let identity = [("user", login.user.as_bytes()), ("database", login.database.as_bytes())];
         write_startup(wire.output.tail(), identity.into_iter().chain(parameters.iter().copied()));
         let (key, reported) = timeout(LOGIN_TIMEOUT, login.exchange(&mut wire)).await??;

@@ -11,15 +11,16 @@ use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 use tokio::sync::mpsc;
 
+use super::Entrance;
 use super::lobby::Lobby;
 use crate::admission::Bucket;
 use crate::auth::Authenticator;
 use crate::cache::Cache;
 use crate::config::Config;
-use crate::net::{Stream, Threads, Wire};
+use crate::net::{Origin, Stream, Threads, Wire};
 use crate::pool::{Pool, Pools};
 use crate::protocol::PgError;
-use crate::protocol::startup::{CancelKey, FIRST_PID, Startup};
+use crate::protocol::startup::{CancelKey, Startup};
 use crate::session::{Mailbox, Signals};
 
 type Registered = (Arc<Mailbox>, Arc<Pool>);
@@ -31,8 +32,9 @@ pub struct Frontend {
     pub cache: Arc<Cache>,
     /// Where logins to the console go.
     pub console: OnceLock<mpsc::Sender<Operator>>,
-    lobby: ArcSwap<Lobby>,
-    connections: AtomicUsize,
+    pub entrance: ArcSwap<Entrance>,
+    pub(super) lobby: ArcSwap<Lobby>,
+    pub(super) connections: AtomicUsize,
     clients: AtomicUsize,
     registry: Mutex<HashMap<i32, Registered>>,
     pub(super) logins: Counter,
@@ -62,13 +64,20 @@ pub struct Operator {
     pub rights: Rights,
 }
 
-fn too_many_clients() -> PgError {
+pub(super) fn too_many_clients() -> PgError {
     crate::pool::too_many_clients("max_clients", "the pooler")
 }
 
 impl Frontend {
-    pub fn new(config: Arc<Config>, threads: Arc<Threads>, max_clients: usize, max_connections: usize) -> Self {
+    pub fn new(
+        config: Arc<Config>,
+        entrance: Entrance,
+        threads: Arc<Threads>,
+        max_clients: usize,
+        max_connections: usize,
+    ) -> Self {
         Self {
+            entrance: ArcSwap::from_pointee(entrance),
             lobby: ArcSwap::from_pointee(Lobby::new(config.clone(), max_clients, max_connections, None)),
             cache: Cache::new(&config.cache),
             pools: Pools::new(config.clone()),
@@ -104,16 +113,16 @@ impl Frontend {
         let seat = Seat { frontend: self.clone(), is_client: false, pid: 0 };
         if is_full {
             let mut refusal = Vec::new();
-            self.refuse_login(&too_many_clients(), &mut refusal);
+            self.refuse_login(None, &too_many_clients(), &mut refusal);
             return stream.send_and_close(&refusal);
         }
         tokio::spawn(super::login::log_in(Wire::new(stream), seat));
     }
 
-    pub(super) fn refuse_login(&self, error: &PgError, out: &mut Vec<u8>) {
+    pub(super) fn refuse_login(&self, origin: Option<&Origin>, error: &PgError, out: &mut Vec<u8>) {
         self.failed_logins.increment(1);
         if self.failure_log.take(std::time::Instant::now()).is_ok() {
-            tracing::warn!(%error, "refused a login");
+            tracing::warn!(client = origin.map(tracing::field::display), %error, "refused a login");
         }
         error.write(out);
     }
@@ -127,13 +136,16 @@ impl Frontend {
         self.registry.lock().get(&pid).cloned()
     }
 
-    pub(super) fn cancel(&self, key: &CancelKey) {
+    /// Returns whether the key is of a client here.
+    pub(super) fn cancel(&self, key: &CancelKey) -> bool {
         if let Some((mailbox, _)) =
             self.find(key.pid).filter(|(mailbox, _)| mailbox.key.secret.ct_eq(&key.secret).into())
         {
             self.cancels.increment(1);
             mailbox.raise(Signals::CANCEL);
+            return true;
         }
+        false
     }
 
     pub fn mailboxes(&self) -> Vec<Arc<Mailbox>> {
@@ -161,7 +173,7 @@ impl Seat {
         rand::fill(&mut secret);
         let mut registry = self.frontend.registry.lock();
         while self.pid == 0 || registry.contains_key(&self.pid) {
-            self.pid = rand::random_range(FIRST_PID..=i32::MAX);
+            self.pid = super::peers::new_pid();
         }
         let mailbox = Arc::new(Mailbox::new(CancelKey { pid: self.pid, secret }));
         registry.insert(self.pid, (mailbox.clone(), pool.clone()));

@@ -41,12 +41,16 @@ impl Lobby {
     }
 
     /// The gate that logins to a database pass, if any, and its settings.
-    fn gate(&self, database: &str) -> Option<(&Gate, &LoginsConfig)> {
+    pub fn gate(&self, database: &str) -> Option<(&Gate, &LoginsConfig)> {
         let overall = &self.config.admission.logins;
         match self.config.database(database).filter(|(_, entry)| entry.admission.logins != *overall) {
             Some((name, entry)) => Some((self.gates.get(name)?, &entry.admission.logins)),
             None => Some((self.gates.get("")?, overall)),
         }
+    }
+
+    pub fn shares_gate(&self, database: &str, other: &str) -> bool {
+        self.gate(database).zip(self.gate(other)).is_some_and(|((one, _), (other, _))| std::ptr::eq(one, other))
     }
 
     /// A lone login waits for nothing. In a storm each newcomer first waits a random time, which breaks up the herd,

@@ -8,36 +8,33 @@ use tokio::time::timeout;
 
 use super::frontend::Seat;
 use super::limits::Watchdog;
-use super::opening::read_startup;
+use super::opening::{Opened, open};
 use super::{Client, Frontend, GOODBYE_TIMEOUT, host, replication};
 use crate::backend::Failure;
-use crate::net::Wire;
+use crate::net::{Origin, Wire};
 use crate::pool::Pool;
 use crate::protocol::backend::Status;
 use crate::protocol::startup::Startup;
 use crate::protocol::{PgError, code};
 use crate::session::{Greeting, Session};
 
-const STARTUP_TIMEOUT: Duration = Duration::from_secs(10);
 const PASSWORD_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) async fn log_in(mut wire: Wire, mut seat: Seat) {
-    let startup = match timeout(STARTUP_TIMEOUT, read_startup(&mut wire, &seat.frontend)).await {
-        Ok(Ok(Some(startup))) => startup,
-        Ok(Err(Failure::Server(error))) => return refuse(wire, &seat.frontend, &error).await,
-        _ => return,
+pub(super) async fn log_in(wire: Wire, mut seat: Seat) {
+    let Some(Opened { mut wire, startup, origin, is_paced }) = Box::pin(open(wire, &seat.frontend)).await else {
+        return;
     };
-    let (pool, greeting) = match Box::pin(admit(&mut wire, &mut seat, &startup)).await {
+    let (pool, greeting) = match Box::pin(admit(&mut wire, &mut seat, &startup, is_paced)).await {
         Ok(admitted) => admitted,
         Err(Failure::Io(_)) => return,
-        Err(Failure::Server(error)) => return refuse(wire, &seat.frontend, &error).await,
+        Err(Failure::Server(error)) => return refuse(wire, &seat.frontend, &origin, &error).await,
     };
     let mailbox = match seat.register(&pool, startup.cancel_secret_len()) {
         Ok(mailbox) => mailbox,
-        Err(error) => return refuse(wire, &seat.frontend, &error).await,
+        Err(error) => return refuse(wire, &seat.frontend, &origin, &error).await,
     };
     seat.frontend.logins.increment(1);
-    tracing::debug!(pid = mailbox.key.pid, user = ?startup.user, database = ?startup.database, "client logged in");
+    tracing::debug!(pid = mailbox.key.pid, client = %origin, user = ?startup.user, database = ?startup.database, "client logged in");
     let watchdog = Watchdog::new(&pool.config.pool);
     let client = Box::new(Client {
         wire,
@@ -65,10 +62,17 @@ impl Client {
     }
 }
 
-async fn admit(wire: &mut Wire, seat: &mut Seat, startup: &Startup) -> Result<(Arc<Pool>, Arc<Greeting>), Failure> {
+async fn admit(
+    wire: &mut Wire,
+    seat: &mut Seat,
+    startup: &Startup,
+    is_paced: bool,
+) -> Result<(Arc<Pool>, Arc<Greeting>), Failure> {
     seat.claim()?;
     let (frontend, Startup { user, database, .. }) = (&seat.frontend, startup);
-    unless_gone(wire, frontend.pace_login(database, user)).await?;
+    if !is_paced {
+        unless_gone(wire, frontend.pace_login(database, user)).await?;
+    }
     startup.write_negotiation(wire.output.tail());
     let secret = frontend.authenticator.secret(&frontend.config(), database, user);
     let secret = timeout(PASSWORD_TIMEOUT, frontend.authenticator.verify(wire, user, secret)).await??;
@@ -82,7 +86,10 @@ async fn admit(wire: &mut Wire, seat: &mut Seat, startup: &Startup) -> Result<(A
 }
 
 /// Stops waiting if the client hangs up.
-async fn unless_gone<T>(wire: &mut Wire, wait: impl Future<Output = Result<T, PgError>>) -> Result<T, Failure> {
+pub(super) async fn unless_gone<T>(
+    wire: &mut Wire,
+    wait: impl Future<Output = Result<T, PgError>>,
+) -> Result<T, Failure> {
     tokio::select! {
         biased;
         outcome = wait => Ok(outcome?),
@@ -90,7 +97,7 @@ async fn unless_gone<T>(wire: &mut Wire, wait: impl Future<Output = Result<T, Pg
     }
 }
 
-async fn refuse(mut wire: Wire, frontend: &Frontend, error: &PgError) {
-    frontend.refuse_login(error, wire.output.tail());
+pub(super) async fn refuse(mut wire: Wire, frontend: &Frontend, origin: &Origin, error: &PgError) {
+    frontend.refuse_login(Some(origin), error, wire.output.tail());
     _ = timeout(GOODBYE_TIMEOUT, wire.flush()).await;
 }

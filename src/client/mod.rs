@@ -3,6 +3,7 @@
 //! Between requests a client is a small record and a small future: no buffer, no timer, no backend. The futures that
 //! do the work are boxed, and exist only while there is work.
 
+mod entrance;
 mod follow;
 mod frontend;
 mod incoming;
@@ -11,6 +12,7 @@ mod lobby;
 mod local;
 mod login;
 mod opening;
+mod peers;
 mod pids;
 mod relay;
 mod replication;
@@ -22,6 +24,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
+pub use entrance::Entrance;
 use frontend::Seat;
 pub use frontend::{Frontend, Operator, Rights};
 use incoming::Incoming;
@@ -229,7 +232,7 @@ impl Client {
         if !matches!(exit, Exit::Vanished) {
             _ = tokio::time::timeout(GOODBYE_TIMEOUT, self.wire.flush()).await;
         }
-        self.wire.stream().shut_down_writing();
+        self.wire.shut_down_writing();
         self.wire.output.clear();
     }
 

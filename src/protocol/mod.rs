@@ -6,6 +6,7 @@ mod error;
 pub mod frame;
 pub mod frontend;
 mod ledger;
+pub mod proxy;
 mod reported;
 mod request;
 pub mod scram;

@@ -40,7 +40,7 @@ pub struct ServerConfig {
 impl From<&Database> for ServerConfig {
     fn from(database: &Database) -> Self {
         Self {
-            address: Address::new(&database.host, database.port),
+            address: Address::new(&database.host, database.port).with_tls(&database.server_tls),
             breaker: database.breaker.clone(),
             connects: database.admission.connects.clone(),
             backoff: database.admission.backoff.clone(),

@@ -44,7 +44,7 @@ impl Relay<'_> {
     async fn wind_down(&mut self) -> Result<(), Exit> {
         if self.flow.upstream > 0 {
             // Half a message cannot be finished. The server rolls back, and exits, when it reads the end of the stream.
-            self.lease.backend.wire.stream().shut_down_writing();
+            self.lease.backend.wire.shut_down_writing();
             self.lease.backend.wire.output.clear();
             self.drain(!self.flow.must_finish).await?;
             return Err(Exit::Vanished);
