@@ -128,15 +128,16 @@ impl Runner {
         };
         // These speak of the statement and not of the read: it is stale or gone, or its name would show.
         let is_about_slot = [code::NOT_SUPPORTED, "26000", code::PROTOCOL_VIOLATION].iter().any(|code| error.is(code));
-        let is_unbound = self.reply.messages.is_empty() && flight.extended.as_ref().is_some_and(|read| read.parses);
+        // Under a plan made for its values, it might have failed at another point.
+        let is_reused = flight.slot.is_some() && flight.extended.as_ref().is_some_and(|read| read.parses);
         if flight.slot.is_some() && is_about_slot {
             self.disproved.extend(flight.slot);
         }
         let is_renamed =
             flight.slot.is_some() || flight.extended.as_ref().is_some_and(|read| !read.statement.name.is_empty());
-        if (is_renamed && is_about_slot) || (flight.slot.is_some() && is_unbound && !error.is(code::CANCELLED)) {
+        if (is_renamed && is_about_slot) || (is_reused && !error.is(code::CANCELLED)) {
             flight.answer(Answer::Alone);
-        } else if flight.slot.is_some() && is_unbound {
+        } else if is_reused && self.reply.messages.is_empty() {
             frame::write_empty(&mut self.reply.messages, backend::PARSE_COMPLETE);
         }
         self.reply.is_error = true;
