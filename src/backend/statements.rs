@@ -4,7 +4,7 @@
 //! refers to by name is borrowed: it is put on the backend under its own name until the lease ends.
 
 use std::sync::{Arc, LazyLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
@@ -13,6 +13,9 @@ use crate::session::{Prepared, Text};
 
 const MAX_SLOTS: usize = 1000;
 const MAX_TEXT_BYTES: usize = 4 << 20;
+/// The server does not parse a statement again when a new table or function hides one that it uses. So a slot serves no
+/// statement that was parsed more than this much later.
+const MAX_HEAD_START: Duration = Duration::from_secs(1);
 
 /// Random, so that it is not one that a client chooses, even if the client is another pgsluice.
 static PREFIX: LazyLock<String> = LazyLock::new(|| format!("pgsluice_{:06x}_", rand::random::<u32>() >> 8));
@@ -53,6 +56,14 @@ struct Slot {
     made_at: Instant,
 }
 
+impl Slot {
+    #[inline]
+    fn is_too_old(&self, parsed_at: Instant, migrated_at: Instant) -> bool {
+        self.made_at < parsed_at
+            && (self.made_at + MAX_HEAD_START < parsed_at || (self.made_at..=parsed_at).contains(&migrated_at))
+    }
+}
+
 #[derive(Default)]
 pub struct ServerStatements {
     slots: HashMap<SlotKey, Slot>,
@@ -73,13 +84,14 @@ impl ServerStatements {
         self.slots.len()
     }
 
-    /// The slot under this key, if it fits the statement.
+    /// The slot under this key, if it fits the statement. `migrated_at` is when DDL was last seen to commit.
     #[inline]
-    pub fn find(&mut self, key: &SlotKey, statement: &Prepared) -> Option<SlotName> {
-        let slot = self
-            .slots
-            .get_mut(key)
-            .filter(|slot| slot.holder.serves(statement) && !slot.holder.is_superseded_for(statement))?;
+    pub fn find(&mut self, key: &SlotKey, statement: &Prepared, migrated_at: Instant) -> Option<SlotName> {
+        let slot = self.slots.get_mut(key).filter(|slot| {
+            slot.holder.serves(statement)
+                && !slot.holder.is_superseded_for(statement)
+                && statement.parsed_at.is_none_or(|parsed_at| !slot.is_too_old(parsed_at, migrated_at))
+        })?;
         self.uses += 1;
         slot.used = self.uses;
         Some(slot.name)
@@ -104,9 +116,10 @@ impl ServerStatements {
         }
     }
 
-    /// Forgets the slot under this key, unless it was made since then and has exactly this description.
-    pub fn expire(&mut self, key: &SlotKey, since: Instant, description: &Description) {
-        let is_current = |slot: &Slot| slot.made_at >= since && slot.holder.description.get() == Some(description);
+    /// Forgets the slot under this key, unless it would serve a statement that is parsed now with this description.
+    pub fn expire(&mut self, key: &SlotKey, description: &Description, now: Instant, migrated_at: Instant) {
+        let is_current =
+            |slot: &Slot| !slot.is_too_old(now, migrated_at) && slot.holder.description.get() == Some(description);
         if !self.slots.get(key).is_none_or(is_current) {
             self.evict(key);
         }

@@ -148,18 +148,21 @@ pub enum Origin {
     Sql,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Prepared {
     pub name: Box<[u8]>,
     pub text: Arc<Text>,
     pub origin: Origin,
+    /// For one that has a name.
+    pub parsed_at: Option<Instant>,
     /// The types that the client relies on, once the server has told them.
     pub description: OnceLock<Description>,
 }
 
 impl Prepared {
     pub fn new(name: &[u8], text: Arc<Text>, origin: Origin) -> Arc<Self> {
-        Arc::new(Self { name: name.into(), text, origin, description: OnceLock::new() })
+        let parsed_at = (!name.is_empty()).then(Instant::now);
+        Arc::new(Self { name: name.into(), text, origin, parsed_at, description: OnceLock::new() })
     }
 
     /// Whether a server-side statement that was parsed for `self` can serve `other`.
@@ -221,9 +224,8 @@ impl Statements {
     pub fn adopt(&mut self, texts: &Texts, shapes: &Shapes) {
         let named = self.named.iter_mut().flat_map(|named| named.by_name.values_mut());
         for statement in named.chain(&mut self.unnamed) {
-            let Prepared { name, text, origin, description } = &**statement;
-            let (name, text) = (name.clone(), texts.with_suffix(text, b"", shapes));
-            *statement = Arc::new(Prepared { name, text, origin: *origin, description: description.clone() });
+            let text = texts.with_suffix(&statement.text, b"", shapes);
+            *statement = Arc::new(Prepared { text, ..Prepared::clone(statement) });
         }
     }
 

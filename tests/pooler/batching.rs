@@ -104,6 +104,8 @@ fn a_neighbours_cancel_or_departure_or_a_lost_backend_touches_nobody_else() {
     let (database, pooler) = shop(ONE_BACKEND);
     for protocol in PROTOCOLS {
         let mut herd = Herd::of(&pooler, 5).asking(protocol, LABEL);
+        // With a text of its own, the first read waits in its lane.
+        herd.requests[0] = protocol.request(&mut herd.clients[0], &format!("{LABEL} LIMIT 1"), "0");
         let locker = lock(&database, "items");
         herd.queue(&pooler).run("COMMIT");
         kill_blocked(&database);
@@ -234,6 +236,29 @@ fn a_named_read_that_is_prepared_after_a_new_table_hid_the_old_one_reads_the_new
             let first = [parse("a", "SELECT n FROM stock"), run("a", &[]), sync()];
             assert_eq!(client.exchange(&first).value(), expected);
             assert_eq!(client.exchange(&first[1..]).value(), expected, "{settings}");
+        }
+    }
+}
+
+#[test]
+fn a_statement_that_is_prepared_after_a_new_function_hid_the_old_one_calls_the_new() {
+    for settings in ["pool: {size: 2, batch: always}", "pool: {size: 2, batch: false}"] {
+        let (_database, pooler) = shop(settings);
+        let on_each_backend = |migration: &str| {
+            let mut client = pooler.connect();
+            client.run(migration);
+            client.exchange(&[parse("a", "SELECT f(1)"), sync()]).ok();
+            let mut holder = hold_backend(&pooler);
+            let first = client.exchange(&[run("a", &[]), sync()]).value();
+            let mut other_holder = hold_backend(&pooler);
+            holder.run("COMMIT");
+            let second = client.exchange(&[run("a", &[]), sync()]).value();
+            other_holder.run("COMMIT");
+            [first, second]
+        };
+        for (kind, result) in [("numeric", "1"), ("int", "2")] {
+            let migration = format!("CREATE FUNCTION f({kind}) RETURNS int IMMUTABLE RETURN {result}");
+            assert_eq!(on_each_backend(&migration), [result; 2], "{settings}");
         }
     }
 }

@@ -47,7 +47,7 @@ impl Relay<'_> {
         let (key, backend) =
             (SlotKey { text, context: Some((*b"own").into()), private: None }, &mut self.lease.backend);
         let out = backend.wire.output.tail();
-        let slot = backend.statements.find(&key, &holder).unwrap_or_else(|| {
+        let slot = backend.statements.find(&key, &holder, pool.site.catalog.changed_at()).unwrap_or_else(|| {
             let slot = backend.statements.insert(key.clone(), holder);
             Parse { name: slot.bytes(), ..parse }.write(out);
             slot

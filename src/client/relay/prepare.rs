@@ -248,10 +248,11 @@ impl Relay<'_> {
         if rewritten.is_some() {
             key.context = Some(rewritten.unwrap_or_default().into());
         }
-        let mut found = self.lease.backend.statements.find(&key, statement);
+        let migrated_at = self.client.pool.site.catalog.changed_at();
+        let mut found = self.lease.backend.statements.find(&key, statement, migrated_at);
         if found.is_none() && key.private.is_some() && !must_be_private {
             let shared = self.slot_key(statement, false);
-            found = self.lease.backend.statements.find(&shared, statement);
+            found = self.lease.backend.statements.find(&shared, statement, migrated_at);
         }
         match found {
             Some(name) => Place::Slot(name),

@@ -4,7 +4,7 @@
 //! of one prepared text go together and share a Sync, and unnamed ones share a server-side statement.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::Instant;
 
 use tokio::sync::oneshot;
 
@@ -14,9 +14,6 @@ use crate::pool::{Answer, ExtendedRead, Read};
 use crate::protocol::frontend::{self, Bind, Execute, Parse, Target};
 use crate::protocol::{Description, frame};
 use crate::session::{Origin, Prepared};
-
-/// The server does not parse a statement again when a new table or function hides one that it uses.
-const MAX_REUSE_AGE: Duration = Duration::from_secs(1);
 
 /// A slot, with its holder if it must be parsed first.
 type Place = (SlotName, Option<Arc<Prepared>>);
@@ -31,7 +28,7 @@ impl Runner {
     /// Puts reads in the output, to go in one write.
     pub fn send(&mut self, reads: &mut Vec<(Read, oneshot::Sender<Answer>)>) {
         self.disproved.clear();
-        self.last_progress = std::time::Instant::now();
+        self.last_progress = Instant::now();
         if self.is_misnamed {
             let misled = reads.extract_if(.., |(read, _)| read.reads_settings);
             misled.for_each(|(_, recipient)| _ = recipient.send(Answer::Alone));
@@ -89,9 +86,9 @@ impl Runner {
     }
 
     fn slot_for(&mut self, statement: &Arc<Prepared>) -> Place {
-        let key = self.key(&statement.text);
+        let (key, migrated_at) = (self.key(&statement.text), self.lease.pool().site.catalog.changed_at());
         let statements = &mut self.lease.backend.statements;
-        match statements.find(&key, statement) {
+        match statements.find(&key, statement, migrated_at) {
             Some(slot) => (slot, None),
             None => (statements.insert(key, statement.clone()), Some(statement.clone())),
         }
@@ -102,9 +99,8 @@ impl Runner {
     fn prove(&mut self, read: &ExtendedRead) -> Option<Place> {
         let (text, mut proves) = (&read.statement.text, None);
         let place = text.last_description(&self.settings).map(|description| {
-            let recently = self.last_progress.checked_sub(MAX_REUSE_AGE).unwrap_or(self.last_progress);
-            let (key, since) = (self.key(text), recently.max(self.lease.pool().site.catalog.changed_at()));
-            self.lease.backend.statements.expire(&key, since, &description);
+            let (key, migrated_at) = (self.key(text), self.lease.pool().site.catalog.changed_at());
+            self.lease.backend.statements.expire(&key, &description, self.last_progress, migrated_at);
             let holder = Prepared::new(b"", text.clone(), Origin::Shared);
             _ = holder.description.set(description);
             let place = self.slot_for(&holder);
