@@ -26,6 +26,7 @@ mod protocol;
 mod reload;
 mod sequences;
 mod settings;
+mod soak;
 mod status;
 pub mod support;
 mod threads;
