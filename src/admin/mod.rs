@@ -1,18 +1,20 @@
-//! What operators see: `/metrics`, `/healthz` and `/readyz`.
+//! What operators see: the status page, `/metrics`, `/healthz` and `/readyz`.
 
 mod listener;
+mod status;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use axum::Router;
 use axum::http::{StatusCode, header};
 use axum::middleware::map_response;
 use axum::response::Response;
 use axum::routing::get;
 use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
 use tokio::net::TcpListener;
+
+use crate::client::Frontend;
 
 const WAIT_BUCKETS: &[f64] = &[0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0];
 
@@ -35,6 +37,7 @@ pub async fn serve_http(
     listener: TcpListener,
     metrics: PrometheusHandle,
     is_ready: Arc<AtomicBool>,
+    frontend: Arc<Frontend>,
 ) -> std::io::Result<()> {
     let ready = async move || {
         if is_ready.load(Relaxed) {
@@ -43,7 +46,7 @@ pub async fn serve_http(
             (StatusCode::SERVICE_UNAVAILABLE, "warming up or shutting down\n")
         }
     };
-    let routes = Router::new()
+    let routes = status::routes(frontend)
         .route("/metrics", get(async move || ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], metrics.render())))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
