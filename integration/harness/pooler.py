@@ -30,13 +30,20 @@ class Pooler:
     def port(self) -> int:
         return self._port_logged_with("listening")
 
-    def metric(self, name: str) -> float:
-        """The sum over all labels."""
-        connection = http.client.HTTPConnection("127.0.0.1", self._port_logged_with("serving HTTP"), timeout=PATIENCE)
-        connection.request("GET", "/metrics")
+    @property
+    def http_port(self) -> int:
+        return self._port_logged_with("serving HTTP")
+
+    def get(self, path: str) -> str:
+        connection = http.client.HTTPConnection("127.0.0.1", self.http_port, timeout=PATIENCE)
+        connection.request("GET", path)
         text = connection.getresponse().read().decode()
         connection.close()
-        return sum(map(float, re.findall(rf"^pgsluice_{name}(?:{{.*}})? (\S+)$", text, re.MULTILINE)))
+        return text
+
+    def metric(self, name: str) -> float:
+        """The sum over all labels."""
+        return sum(map(float, re.findall(rf"^pgsluice_{name}(?:{{.*}})? (\S+)$", self.get("/metrics"), re.MULTILINE)))
 
     def log(self) -> str:
         return self._log.read_text(errors="replace")

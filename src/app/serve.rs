@@ -35,7 +35,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     if let Some(address) = config.http.listen {
         let listener = bind_tcp(address, config.reuse_port).with_context(|| format!("cannot listen on {address}"))?;
         tracing::info!(address = %listener.local_addr()?, "serving HTTP");
-        tokio::spawn(admin::serve_http(listener, metrics, is_ready.clone()));
+        tokio::spawn(admin::serve_http(listener, metrics, is_ready.clone(), frontend.clone()));
     }
     let (mut accepting, is_open) = (JoinSet::new(), watch::Sender::new(()));
     for listener in Listener::open_all(&config)? {
