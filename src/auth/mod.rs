@@ -1,93 +1,217 @@
-//! Who may log in: the users' secrets, and our side of a client's SCRAM exchange.
+//! Who may log in, and with what secret their pool reaches the server.
+//!
+//! A rule names the method. A user's secret comes from the settings, the userlist or `auth.query`, in that order; with
+//! none, the server itself checks the password. A stranger is told exactly what a wrong password is.
 
-use std::collections::HashMap;
+mod access;
+mod answers;
+mod attempt;
+mod challenge;
+mod lines;
+mod questions;
+mod roster;
+
 use std::sync::Arc;
+use std::time::Duration;
 
+pub use access::Access;
+use answers::Answers;
+use attempt::{Attempt, Services};
+use challenge::Challenger;
 use parking_lot::Mutex;
+use quick_cache::sync::Cache;
+use roster::Roster;
+use tokio::task::spawn_blocking;
 
-use crate::backend::{Failure, Secret};
-use crate::config::{Config, Password};
-use crate::net::{Received, Wire};
+use crate::backend::{Failure, Login, Secret};
+use crate::config::hba::Applicant;
+use crate::config::{Config, Database};
+use crate::net::{Origin, Wire};
+use crate::protocol::PgError;
 use crate::protocol::backend::{auth, write_authentication};
-use crate::protocol::frame::{Fields, Malformed};
-use crate::protocol::scram::{self, Salt, ServerExchange, Verifier};
-use crate::protocol::{PgError, code, frontend};
+use crate::protocol::startup::Startup;
 
-const MAX_SCRAM_MESSAGE: usize = 2048;
+/// The console's database names, and the user names under which the process's own user may enter it.
+const CONSOLE_NAMES: [&str; 2] = ["pgsluice", "pgbouncer"];
+const WATCH_EVERY: Duration = Duration::from_millis(500);
+const MAX_SERVICE_LOGINS: usize = 1000;
 
 pub struct Authenticator {
-    /// Makes a salt for any user name that is steady while the process runs, so that salts show nobody's existence.
-    salt_key: scram::Key,
-    /// By user. There is more than one only where databases' URLs give different passwords.
-    secrets: Mutex<HashMap<String, Vec<Arc<Secret>>>>,
+    access: Mutex<Arc<Access>>,
+    challenger: Challenger,
+    answers: Arc<Answers>,
+    /// By the entry's name and the database's name on the server.
+    service_logins: Cache<(String, String), Arc<Login>>,
 }
 
-impl Default for Authenticator {
-    fn default() -> Self {
-        Self { salt_key: rand::random(), secrets: Mutex::default() }
+/// A new connection.
+pub struct Caller<'a> {
+    pub startup: &'a Startup,
+    pub origin: Origin,
+    pub config: &'a Config,
+    pub services: Services<'a>,
+}
+
+pub struct Denial {
+    pub failure: Failure,
+    /// What the log is told and the client is not.
+    pub cause: Option<String>,
+}
+
+impl<F: Into<Failure>> From<F> for Denial {
+    fn from(failure: F) -> Self {
+        Self { failure: failure.into(), cause: None }
     }
+}
+
+pub fn is_console(database: &str) -> bool {
+    CONSOLE_NAMES.contains(&database)
 }
 
 impl Authenticator {
-    pub fn secret(&self, config: &Config, database: &str, user: &str) -> Option<Arc<Secret>> {
-        let password = config.password(config.database(database).map(|(_, entry)| entry), user)?;
-        let mut secrets = self.secrets.lock();
-        let known = secrets.entry(user.into()).or_default();
-        if !known.iter().any(|secret| secret.password == *password) {
-            known.push(Arc::new(Secret::new(password.clone())));
+    /// Reads and checks the files that these settings name, and changes nothing.
+    pub fn prepare(config: &Config) -> Result<Access, String> {
+        Access::read(config)
+    }
+
+    pub fn new(access: Access) -> Self {
+        Self {
+            access: Mutex::new(Arc::new(access)),
+            challenger: Challenger::default(),
+            answers: Arc::default(),
+            service_logins: Cache::new(MAX_SERVICE_LOGINS),
         }
-        known.iter().find(|secret| secret.password == *password).cloned()
     }
 
-    /// Runs the exchange. On success, AuthenticationOk is left in the wire's output.
-    pub async fn verify(
+    pub fn install(&self, access: Access) {
+        replace(&mut self.access.lock(), access);
+        self.answers.doubt_all();
+    }
+
+    fn access(&self) -> Arc<Access> {
+        self.access.lock().clone()
+    }
+
+    /// What a user's pool logs in to the server with, if that is known without a client.
+    pub fn secret(&self, config: &Config, database: &str, user: &str) -> Option<Arc<Secret>> {
+        let roster = &self.access().roster;
+        match config.database(database)?.1.user {
+            Some(_) => Some(roster.forced(config, database).unwrap_or_default()),
+            None => roster.listed(config, database, user),
+        }
+    }
+
+    /// The users that the server of a database is known to be reached as, in order of name.
+    pub fn server_users(&self, config: &Config, database: &str) -> Vec<String> {
+        match config.database(database).map(|(_, entry)| entry) {
+            Some(Database { user: Some(forced), .. }) => vec![forced.clone()],
+            entry => self.access().roster.names(entry),
+        }
+    }
+
+    /// The login of `auth.user` to a database, or to another on its server. It stays the same while its secret does.
+    pub fn service_login(
         &self,
-        wire: &mut Wire,
+        config: &Config,
+        database: &str,
+        dbname: Option<&str>,
         user: &str,
-        secret: Option<Arc<Secret>>,
-    ) -> Result<Arc<Secret>, Failure> {
-        let verifier = self.verifier(user, secret.as_deref()).await;
-        write_authentication(wire.output.tail(), auth::SASL, format!("{}\0\0", scram::MECHANISM).as_bytes());
-        let first = receive(wire).await?;
-        let mut fields = Fields(first.parts().1);
-        let client_first = match fields.text() {
-            Ok(mechanism) if mechanism == scram::MECHANISM.as_bytes() => fields.value().ok().flatten(),
-            _ => None,
+    ) -> Option<Arc<Login>> {
+        let (name, entry) = config.database(database)?;
+        let roster = &self.access().roster;
+        let forced = roster.forced(config, database).filter(|_| entry.user.as_deref() == Some(user));
+        let secret = forced.or_else(|| roster.listed(config, database, user)).unwrap_or_default();
+        let key = (name.clone(), dbname.or(entry.dbname.as_deref()).unwrap_or(database).to_string());
+        let is_current = |login: &Arc<Login>| login.user == user && login.secret.password == secret.password;
+        self.service_logins.get(&key).filter(is_current).or_else(|| {
+            let login = Arc::new(Login { user: user.into(), database: key.1.clone(), secret });
+            self.service_logins.insert(key, login.clone());
+            Some(login)
+        })
+    }
+
+    /// Returns the secret for the client's pool. AuthenticationOk is left in the wire's output.
+    pub async fn authenticate(&self, wire: &mut Wire, caller: Caller<'_>) -> Result<Arc<Secret>, Denial> {
+        let (Caller { startup, origin, config, services }, access) = (caller, self.access());
+        let Startup { user, database, replication, .. } = startup;
+        let applicant = Applicant {
+            address: origin.remote().map(|remote| remote.ip()),
+            is_tls: origin.is_tls(),
+            database,
+            user,
+            is_replication: replication.as_ref().is_some_and(|kind| kind != "database"),
         };
-        let exchange = ServerExchange::start(verifier, client_first.unwrap_or_default(), rand::random());
-        let exchange = exchange.map_err(malformed)?;
-        write_authentication(wire.output.tail(), auth::SASL_CONTINUE, exchange.server_first.as_bytes());
-        let proved = exchange.finish(receive(wire).await?.parts().1).map_err(malformed)?;
-        let Some(((keys, server_final), secret)) = proved.zip(secret) else {
-            let message = format_args!("password authentication failed for user \"{user}\"");
-            return Err(PgError::fatal(code::INVALID_PASSWORD, message).into());
-        };
-        secret.pass_through(keys).await;
-        write_authentication(wire.output.tail(), auth::SASL_FINAL, server_final.as_bytes());
+        let is_console = is_console(database);
+        let attempt = Attempt { authenticator: self, access: &access, config, applicant, origin, services, is_console };
+        let own = attempt.run(wire).await?;
         write_authentication(wire.output.tail(), auth::OK, &[]);
-        Ok(secret)
+        let Some(forced) = config.database(database).and_then(|(_, entry)| entry.user.as_ref()) else { return Ok(own) };
+        Ok(access.roster.forced(config, database).or((forced == user).then_some(own)).unwrap_or_default())
     }
 
-    async fn verifier(&self, user: &str, secret: Option<&Secret>) -> Verifier {
-        let salt =
-            Salt { bytes: scram::hmac(&self.salt_key, user.as_bytes())[..16].to_vec(), iterations: scram::ITERATIONS };
-        let known = match secret {
-            Some(Secret { password: Password::Scram(verifier), .. }) => Some(verifier.clone()),
-            Some(secret) => secret.keys(salt.clone()).await.map(|keys| keys.verifier),
-            None => None,
-        };
-        known.unwrap_or(Verifier::unmatchable(salt))
+    /// Returns once a change to the userlist or a password file has been put in force.
+    pub async fn secrets_changed(&self) {
+        let (mut seen, mut rejected) = (None, None);
+        loop {
+            tokio::time::sleep(WATCH_EVERY).await;
+            let old = self.access();
+            if old.roster.stamps.is_empty() {
+                continue;
+            }
+            let policy = old.policy.clone();
+            let stamps = spawn_blocking(move || roster::stamps(&policy.config)).await.ok();
+            // A file that is still changing may be half written.
+            let is_settled = std::mem::replace(&mut seen, stamps) == seen;
+            if !is_settled || seen == rejected || seen.as_ref() == Some(&old.roster.stamps) {
+                continue;
+            }
+            let policy = old.policy.clone();
+            match spawn_blocking(move || Roster::read(&policy.config))
+                .await
+                .map_err(|cause| cause.to_string())
+                .flatten()
+            {
+                Ok(roster) => {
+                    let mut access = self.access.lock();
+                    if Arc::ptr_eq(&access, &old) {
+                        return replace(&mut access, Access { policy: old.policy.clone(), roster });
+                    }
+                }
+                Err(cause) => {
+                    tracing::warn!(%cause, "the passwords in force stay, since a changed file cannot be used");
+                    rejected.clone_from(&seen);
+                }
+            }
+        }
     }
 }
 
-fn malformed(_: Malformed) -> Failure {
-    PgError::fatal(code::PROTOCOL_VIOLATION, "malformed SCRAM message").into()
+/// Lets the process's own user into the console, who could read its files and signal it anyway.
+pub async fn admit_owner(wire: &mut Wire, user: &str, origin: Origin) -> bool {
+    let is_owner = origin.uid() == Some(rustix::process::geteuid().as_raw())
+        && (CONSOLE_NAMES.contains(&user) || unix_user(origin.uid()).await.as_deref() == Some(user));
+    if is_owner {
+        write_authentication(wire.output.tail(), auth::OK, &[]);
+    }
+    is_owner
 }
 
-async fn receive(wire: &mut Wire) -> Result<Received, Failure> {
-    match wire.receive(MAX_SCRAM_MESSAGE).await {
-        Ok(received) if received.parts().0 == frontend::PASSWORD => Ok(received),
-        Err(error) if error.kind() != std::io::ErrorKind::InvalidData => Err(error.into()),
-        _ => Err(malformed(Malformed)),
+fn replace(current: &mut Arc<Access>, mut access: Access) {
+    access.roster.succeed(&current.roster);
+    *current = Arc::new(access);
+}
+
+/// The system may ask a directory server.
+async fn unix_user(uid: Option<u32>) -> Option<String> {
+    let uid = uid?;
+    spawn_blocking(move || Some(uzers::get_user_by_uid(uid)?.name().to_str()?.to_string())).await.ok()?
+}
+
+/// Stops waiting if the client hangs up.
+pub async fn unless_gone<T>(wire: &mut Wire, wait: impl Future<Output = Result<T, PgError>>) -> Result<T, Failure> {
+    tokio::select! {
+        biased;
+        outcome = wait => Ok(outcome?),
+        Err(gone) = wire.fill() => Err(gone.into()),
     }
 }

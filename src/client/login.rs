@@ -1,37 +1,43 @@
-//! A new connection: its startup packet, its place in a login storm, its password, and its greeting.
+//! A new connection: its place in a login storm, its authentication, and its greeting.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::time::timeout;
+use tracing::{Instrument, Span};
 
 use super::frontend::Seat;
 use super::limits::Watchdog;
-use super::opening::{Opened, open};
-use super::{Client, Frontend, GOODBYE_TIMEOUT, host, replication};
-use crate::backend::Failure;
+use super::opening::{self, Opened};
+use super::{Client, Frontend, GOODBYE_TIMEOUT, Rights, host, replication};
+use crate::auth::{Caller, Denial, is_console, unless_gone};
+use crate::backend::{Failure, Secret};
 use crate::net::{Origin, Wire};
 use crate::pool::Pool;
 use crate::protocol::backend::Status;
+use crate::protocol::frontend::MAX_NAME_LEN;
 use crate::protocol::startup::Startup;
 use crate::protocol::{PgError, code};
 use crate::session::{Greeting, Session};
 
-const PASSWORD_TIMEOUT: Duration = Duration::from_secs(60);
-
 pub(super) async fn log_in(wire: Wire, mut seat: Seat) {
-    let Some(Opened { mut wire, startup, origin, is_paced }) = Box::pin(open(wire, &seat.frontend)).await else {
+    let Some(Opened { mut wire, mut startup, origin, is_paced }) = Box::pin(opening::open(wire, &seat.frontend)).await
+    else {
         return;
     };
-    let (pool, greeting) = match Box::pin(admit(&mut wire, &mut seat, &startup, is_paced)).await {
-        Ok(admitted) => admitted,
-        Err(Failure::Io(_)) => return,
-        Err(Failure::Server(error)) => return refuse(wire, &seat.frontend, &origin, &error).await,
-    };
-    let mailbox = match seat.register(&pool, startup.cancel_secret_len()) {
-        Ok(mailbox) => mailbox,
-        Err(error) => return refuse(wire, &seat.frontend, &origin, &error).await,
+    shorten_names(&mut startup, &seat.frontend);
+    if is_console(&startup.database) {
+        return match Box::pin(admit_operator(&mut wire, &seat.frontend, &startup, origin)).await {
+            Ok(rights) => Box::pin(seat.into_console(wire, startup, rights)).await,
+            Err(denial) => deny(wire, &seat.frontend, origin, denial).await,
+        };
+    }
+    let admitted = Box::pin(admit(&mut wire, &mut seat, &mut startup, origin, is_paced)).await;
+    let registered =
+        admitted.and_then(|(pool, greeting)| Ok((seat.register(&pool, startup.cancel_secret_len())?, pool, greeting)));
+    let (mailbox, pool, greeting) = match registered {
+        Ok(registered) => registered,
+        Err(denial) => return deny(wire, &seat.frontend, origin, denial).await,
     };
     seat.frontend.logins.increment(1);
     tracing::debug!(pid = mailbox.key.pid, client = %origin, user = ?startup.user, database = ?startup.database, "client logged in");
@@ -52,6 +58,17 @@ pub(super) async fn log_in(wire: Wire, mut seat: Seat) {
     }
 }
 
+impl Frontend {
+    /// Hands pools the passwords that change on disk.
+    pub async fn follow_secrets(self: Arc<Self>) {
+        loop {
+            self.authenticator.secrets_changed().await;
+            self.renew_pools(self.config());
+            tracing::info!("read the changed passwords");
+        }
+    }
+}
+
 impl Client {
     pub(super) fn greeted(mut self: Box<Self>) -> Box<Self> {
         let out = self.wire.output.tail();
@@ -62,38 +79,76 @@ impl Client {
     }
 }
 
+/// Rules must see the names that the server will, or a longer spelling would slip past them.
+fn shorten_names(startup: &mut Startup, frontend: &Frontend) {
+    let shorten = |name: &mut String| name.truncate(name.floor_char_boundary(MAX_NAME_LEN));
+    shorten(&mut startup.user);
+    if startup.database.len() > MAX_NAME_LEN && !frontend.config().databases.contains_key(&startup.database) {
+        shorten(&mut startup.database);
+    }
+}
+
 async fn admit(
     wire: &mut Wire,
     seat: &mut Seat,
-    startup: &Startup,
+    startup: &mut Startup,
+    origin: Origin,
     is_paced: bool,
-) -> Result<(Arc<Pool>, Arc<Greeting>), Failure> {
+) -> Result<(Arc<Pool>, Arc<Greeting>), Denial> {
     seat.claim()?;
-    let (frontend, Startup { user, database, .. }) = (&seat.frontend, startup);
+    let (frontend, Startup { user, database, .. }) = (&seat.frontend, &*startup);
     if !is_paced {
         unless_gone(wire, frontend.pace_login(database, user)).await?;
     }
     startup.write_negotiation(wire.output.tail());
-    let secret = frontend.authenticator.secret(&frontend.config(), database, user);
-    let secret = timeout(PASSWORD_TIMEOUT, frontend.authenticator.verify(wire, user, secret)).await??;
+    let secret = authenticate(wire, frontend, startup, origin).await?;
     let pool = frontend.pools.get(database, user, secret).ok_or_else(|| {
         PgError::fatal(code::UNKNOWN_DATABASE, format_args!("database \"{database}\" does not exist"))
             .with_hint("Add it under `databases` in the pooler's settings.")
     })?;
-    let settings = startup.settings.iter().cloned().collect();
-    let greeting = unless_gone(wire, pool.greet(&settings)).await?;
+    startup.settings.splice(..0, pool.config.settings.iter().cloned());
+    let greeting = unless_gone(wire, pool.greet(&startup.settings.iter().cloned().collect())).await?;
     Ok((pool, greeting))
 }
 
-/// Stops waiting if the client hangs up.
-pub(super) async fn unless_gone<T>(
+/// The console takes no client's place and waits in no storm, since that is when it is needed.
+async fn admit_operator(
     wire: &mut Wire,
-    wait: impl Future<Output = Result<T, PgError>>,
-) -> Result<T, Failure> {
-    tokio::select! {
-        biased;
-        outcome = wait => Ok(outcome?),
-        Err(gone) = wire.fill() => Err(gone.into()),
+    frontend: &Frontend,
+    startup: &Startup,
+    origin: Origin,
+) -> Result<Rights, Denial> {
+    startup.write_negotiation(wire.output.tail());
+    if crate::auth::admit_owner(wire, &startup.user, origin).await {
+        return Ok(Rights::Admin);
+    }
+    authenticate(wire, frontend, startup, origin).await?;
+    let (admin, user) = (&frontend.config().admin, &startup.user);
+    let lists = [(&admin.users, Rights::Admin), (&admin.readonly_users, Rights::ReadOnly)];
+    lists.into_iter().find_map(|(users, rights)| users.contains(user).then_some(rights)).ok_or_else(|| {
+        PgError::fatal(code::INSUFFICIENT_PRIVILEGE, format_args!("user \"{user}\" may not use the console"))
+            .with_hint("List it in admin.users or admin.readonly_users.")
+            .into()
+    })
+}
+
+async fn authenticate(
+    wire: &mut Wire,
+    frontend: &Frontend,
+    startup: &Startup,
+    origin: Origin,
+) -> Result<Arc<Secret>, Denial> {
+    let config = frontend.config();
+    let services = |database: &str, dbname: Option<&str>| Some(frontend.pools.site(database, dbname)?.service.clone());
+    let caller = Caller { startup, origin, config: &config, services: &services };
+    let authenticated = timeout(config.auth.timeout, frontend.authenticator.authenticate(wire, caller)).await;
+    authenticated.map_err(|_| PgError::fatal(code::CANCELLED, "canceling authentication due to auth.timeout"))?
+}
+
+async fn deny(wire: Wire, frontend: &Frontend, origin: Origin, Denial { failure, cause }: Denial) {
+    if let Failure::Server(error) = failure {
+        let span = cause.map_or(Span::none(), |cause| tracing::warn_span!("login", ?cause));
+        refuse(wire, frontend, &origin, &error).instrument(span).await;
     }
 }
 
