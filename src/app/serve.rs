@@ -12,6 +12,7 @@ use super::descriptors;
 use super::shutdown::Shutdown;
 use crate::admin;
 use crate::admission::Bucket;
+use crate::auth::Authenticator;
 use crate::client::{Entrance, Frontend};
 use crate::config::Config;
 use crate::net::{Listener, Threads, bind_tcp};
@@ -28,8 +29,15 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     let most = config.threads.0.map_or(usize::MAX, usize::from);
     let fewest = config.min_threads.get().min(most);
     let threads = Threads::start(fewest, most.min(cores).max(fewest))?;
-    let frontend =
-        Arc::new(Frontend::new(config.clone(), Entrance::new(&config)?, threads, limits.clients, limits.connections));
+    let access = Authenticator::prepare(&config).map_err(anyhow::Error::msg)?;
+    let frontend = Arc::new(Frontend::new(
+        config.clone(),
+        Entrance::new(&config)?,
+        access,
+        threads,
+        limits.clients,
+        limits.connections,
+    ));
 
     let is_ready = Arc::new(AtomicBool::new(config.cache.warm.is_empty()));
     if let Some(address) = config.http.listen {
@@ -43,6 +51,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         accepting.spawn(accept_until(is_open.subscribe(), listener, frontend.clone()));
     }
     open_minimum_pools(&config, &frontend);
+    tokio::spawn(frontend.clone().follow_secrets());
 
     let warm_up = async {
         super::warm::warm_up(&frontend).await;

@@ -111,6 +111,22 @@ impl Backend {
     pub async fn run(&mut self, sql: impl AsRef<[u8]>) -> Result<Outcome, Failure> {
         self.statements.unnamed = None;
         frontend::write_query(self.wire.output.tail(), sql.as_ref());
+        self.outcome().await
+    }
+
+    /// The same for one statement with one parameter, in text.
+    pub async fn run_bound(&mut self, sql: &str, parameter: &str) -> Result<Outcome, Failure> {
+        self.statements.unnamed = None;
+        let out = self.wire.output.tail();
+        let arguments = [&[0, 0, 0, 1], &(parameter.len() as u32).to_be_bytes(), parameter.as_bytes(), &[0, 0]];
+        frontend::Parse { name: b"", text: sql.as_bytes(), types: frontend::NO_TYPES }.write(out);
+        frontend::Bind { portal: b"", statement: b"", arguments: &arguments.concat() }.write(out);
+        frontend::Execute { portal: b"", max_rows: 0 }.write(out);
+        frame::write_empty(out, frontend::SYNC);
+        self.outcome().await
+    }
+
+    async fn outcome(&mut self) -> Result<Outcome, Failure> {
         self.collect().await
     }
 

@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 use super::Entrance;
 use super::lobby::Lobby;
 use crate::admission::Bucket;
-use crate::auth::Authenticator;
+use crate::auth::{Access, Authenticator};
 use crate::cache::Cache;
 use crate::config::Config;
 use crate::net::{Origin, Stream, Threads, Wire};
@@ -72,6 +72,7 @@ impl Frontend {
     pub fn new(
         config: Arc<Config>,
         entrance: Entrance,
+        access: Access,
         threads: Arc<Threads>,
         max_clients: usize,
         max_connections: usize,
@@ -81,7 +82,7 @@ impl Frontend {
             lobby: ArcSwap::from_pointee(Lobby::new(config.clone(), max_clients, max_connections, None)),
             cache: Cache::new(&config.cache),
             pools: Pools::new(config.clone()),
-            authenticator: Authenticator::default(),
+            authenticator: Authenticator::new(access),
             threads,
             console: OnceLock::new(),
             connections: AtomicUsize::new(0),
@@ -104,6 +105,11 @@ impl Frontend {
         let lobby = Lobby::new(config.clone(), max_clients, max_connections, Some(&self.lobby.load()));
         self.lobby.store(Arc::new(lobby));
         self.cache.reload(&config.cache);
+        self.renew_pools(config);
+    }
+
+    /// Gives every pool these settings, and the secret that is now in force.
+    pub fn renew_pools(&self, config: Arc<Config>) {
         self.pools.reload(config.clone(), |database, user| self.authenticator.secret(&config, database, user));
         self.mailboxes().iter().for_each(|mailbox| mailbox.raise(Signals::empty()));
     }

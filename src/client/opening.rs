@@ -6,8 +6,9 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use super::frontend::too_many_clients;
-use super::login::{refuse, unless_gone};
+use super::login::refuse;
 use super::{Entrance, Frontend, GOODBYE_TIMEOUT, peers};
+use crate::auth::unless_gone;
 use crate::backend::Failure;
 use crate::net::tls::{Acceptor, TlsError, TlsStream};
 use crate::net::{Origin, Wire};

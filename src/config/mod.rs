@@ -4,10 +4,12 @@ mod cache;
 mod choices;
 mod classes;
 mod database;
+pub mod hba;
 mod load;
 mod places;
 mod schema;
 mod url;
+pub mod userlist;
 mod value;
 
 pub use cache::{CacheConfig, WarmStatement};

@@ -52,10 +52,10 @@ impl Pools {
         self.config.load_full()
     }
 
-    /// `None` if no entry serves this database name. `secret` is for the server, and replaces any earlier one.
+    /// `None` if no entry serves this database name. `secret` is for the server, and replaces one that it supersedes.
     pub fn get(&self, database: &str, user: &str, secret: Arc<Secret>) -> Option<Arc<Pool>> {
         let (mut known, key) = (self.known.lock(), (database.to_string(), user.to_string()));
-        if let Some(pool) = known.pools.get(&key).filter(|pool| Arc::ptr_eq(&pool.login.secret, &secret)) {
+        if let Some(pool) = known.pools.get(&key).filter(|pool| !secret.supersedes(&pool.login.secret)) {
             return Some(pool.clone());
         }
         let config = self.config();
@@ -184,7 +184,7 @@ impl Known {
         match self.backends.get(&key).and_then(Weak::upgrade) {
             Some(same) if Arc::ptr_eq(&same.site, &site) && same.entry_name == entry_name => {
                 let known = same.state.lock().login.clone();
-                let login = if Arc::ptr_eq(&known.secret, &login.secret) { known } else { Arc::new(login) };
+                let login = if login.secret.supersedes(&known.secret) { Arc::new(login) } else { known };
                 same.configure(entry, &login);
                 return (same, login);
             }

@@ -176,6 +176,13 @@ impl Server {
         connected
     }
 
+    /// Logs in and out with a client's password. Neither the pace of connects nor the breaker hears of it.
+    pub async fn try_login(&self, login: &Login) -> Result<(), Failure> {
+        let _place = self.budget.take();
+        Backend::connect(&self.config.address, login, &[]).await?.close(true).await;
+        Ok(())
+    }
+
     /// Runs something that a healthy server answers quickly, and tells the breaker how it went.
     async fn observe<T>(&self, exchange: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
         let start = Instant::now();

@@ -140,9 +140,19 @@ impl Errand<'_> {
 
     /// The query must be one that a healthy server answers within a second.
     pub async fn run(&mut self, sql: &str) -> Result<Outcome, Failure> {
+        self.run_bound(sql, None).await
+    }
+
+    pub async fn run_bound(&mut self, sql: &str, parameter: Option<&str>) -> Result<Outcome, Failure> {
         self.is_at_rest = false;
         let (server, start) = (self.server, Instant::now());
-        let outcome = server.observe(async { timeout(ERRAND_TIMEOUT, self.backend().run(sql)).await? }).await?;
+        let exchange = async {
+            match parameter {
+                Some(parameter) => self.backend().run_bound(sql, parameter).await,
+                None => self.backend().run(sql).await,
+            }
+        };
+        let outcome = server.observe(async { timeout(ERRAND_TIMEOUT, exchange).await? }).await?;
         // Where all statements are slow, only these show how near the server is.
         server.calls.note_exchange(start.elapsed().as_micros() as u64);
         self.is_at_rest = true;

@@ -107,6 +107,7 @@ impl Client {
             let reply = self.receive();
             self.greeting.0.push(reply.clone());
             match (reply.tag, &*reply.body) {
+                (b'R', [0, 0, 0, 3]) => self.send(&[message(b'p', &[self.endpoint.password.as_bytes(), b"\0"])]),
                 (b'R', [0, 0, 0, 10, ..]) => {
                     let len = (FIRST.len() as u32 + 3).to_be_bytes();
                     self.send(&[message(b'p', &[b"SCRAM-SHA-256\0", &len, b"n,,", FIRST.as_bytes()])]);
