@@ -10,28 +10,35 @@ pub(super) async fn dial<T, F>(address: &Address, log_in: impl Fn(Wire, Address)
 where
     F: Future<Output = Result<T, Failure>>,
 {
-    let (wire, reached) = address.connect().await.map_err(|error| explain(error.into()))?;
-    let (was_encrypted, fallback) = (wire.tls().is_some(), address.fallback(&reached));
-    let (first, fallback) = match (log_in(wire, reached).await.map_err(explain), fallback) {
-        (Err(failure), Some(fallback)) if is_turned_away(&failure) => (failure, fallback),
-        (outcome, _) => return outcome,
+    let attempts = async {
+        let (wire, reached) = address.connect().await?;
+        let (was_encrypted, fallback) = (wire.tls().is_some(), address.fallback(&reached));
+        let (first, fallback) = match (log_in(wire, reached).await, fallback) {
+            (Err(failure), Some(fallback)) if is_turned_away(&failure) => (failure, fallback),
+            (outcome, _) => return outcome,
+        };
+        let Ok((wire, reached)) = fallback.connect().await else { return Err(first) };
+        // When both ways are barred, the encrypted one has the more telling reason.
+        log_in(wire, reached)
+            .await
+            .map_err(|second| if was_encrypted && is_turned_away(&second) { first } else { second })
     };
-    let Ok((wire, reached)) = fallback.connect().await else { return Err(first) };
-    // When both ways are barred, the encrypted one has the more telling reason.
-    let choose = |second| if was_encrypted && is_turned_away(&second) { first } else { second };
-    log_in(wire, reached).await.map_err(explain).map_err(choose)
+    Box::pin(attempts).await.map_err(explain)
 }
 
 /// By pg_hba.conf or by TLS. A wrong password is not sent again, least of all without encryption.
 fn is_turned_away(failure: &Failure) -> bool {
-    matches!(failure, Failure::Server(error) if error.is(code::INVALID_AUTHORIZATION))
+    match failure {
+        Failure::Server(error) => error.is(code::INVALID_AUTHORIZATION),
+        Failure::Io(error) => TlsError::within(error).is_some(),
+    }
 }
 
 /// A disagreement over TLS is a refusal, which clients are told of at once, and not an outage to be waited out.
 fn explain(failure: Failure) -> Failure {
     let Failure::Io(error) = &failure else { return failure };
     let Some(cause) = TlsError::within(error) else { return failure };
-    PgError::fatal(code::INVALID_AUTHORIZATION, format_args!("cannot use TLS with the database server: {cause}"))
+    PgError::fatal(code::CONNECTION_FAILURE, format_args!("cannot use TLS with the database server: {cause}"))
         .with_hint("See `server_tls` in the pooler's settings.")
         .into()
 }

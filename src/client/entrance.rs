@@ -1,6 +1,7 @@
 //! What a connection meets before its login, as the settings have it: TLS, trusted load balancers, and peers.
 
 use std::num::NonZeroU32;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Instant;
 
 use anyhow::Context;
@@ -23,14 +24,15 @@ pub struct Entrance {
     pub(super) peers: Peers,
     /// Handshakes that may go ahead of the logins that are waiting.
     spare_handshakes: Option<Bucket>,
+    /// How many have asked for one.
+    arrivals: AtomicU32,
 }
 
 impl Entrance {
     /// Reads every file that TLS needs, on the servers' side too. It changes nothing.
     pub fn new(config: &Config) -> anyhow::Result<Self> {
         for (name, database) in &config.databases {
-            let mut addresses = database.hosts.iter().map(|host| Address::new(&host.name, host.port));
-            let checked = addresses.try_for_each(|address| address.with_tls(&database.server_tls).check_tls());
+            let checked = Address::all_of(database).try_for_each(|address| address.check_tls());
             checked.with_context(|| format!("server_tls of database `{name}`"))?;
         }
         // Clients that reconnect in a loop come back at the login rate, and must leave some over.
@@ -43,6 +45,7 @@ impl Entrance {
             mode: config.tls.mode,
             balancers: config.proxy_protocol.trusted.clone(),
             peers: Peers::new(config),
+            arrivals: AtomicU32::new(0),
             spare_handshakes: config.admission.logins.bucket().map(|rate| Bucket::new(spare(rate), Instant::now())),
         })
     }
@@ -51,8 +54,14 @@ impl Entrance {
         origin.remote().is_some_and(|remote| self.balancers.iter().any(|network| network.contains(&remote.ip())))
     }
 
-    pub(super) fn has_spare_handshake(&self) -> bool {
-        self.spare_handshakes.as_ref().is_some_and(|bucket| bucket.take(Instant::now()).is_ok())
+    /// Only the latest few arrivals wait for one, so that these never form a backlog of their own.
+    pub(super) async fn spare_handshake(&self) -> Option<()> {
+        let (bucket, number) = (self.spare_handshakes.as_ref()?, self.arrivals.fetch_add(1, Relaxed));
+        while self.arrivals.load(Relaxed).wrapping_sub(number) <= SPARE_BURST.get() {
+            let Err(wait) = bucket.take(Instant::now()) else { return Some(()) };
+            tokio::time::sleep(wait).await;
+        }
+        None
     }
 
     /// Whether `tls.mode` lets this connection log in. Cancels are not asked: most drivers send them unencrypted.

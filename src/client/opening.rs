@@ -81,7 +81,7 @@ impl Opening<'_> {
             return self.read_requests(wire).await;
         }
         // Such a client could not read a refusal.
-        let may_start = self.offers_tls() && self.pace_handshake(wire).await.is_ok();
+        let may_start = self.offers_tls() && Box::pin(self.pace_handshake(wire)).await.is_ok();
         Ok(if may_start { Next::Handshake { is_direct: true } } else { Next::Done })
     }
 
@@ -137,7 +137,7 @@ impl Opening<'_> {
                 request => {
                     let agrees = matches!(request, Packet::TlsRequest) && self.offers_tls();
                     if agrees && wire.input.is_empty() {
-                        self.pace_handshake(wire).await?;
+                        Box::pin(self.pace_handshake(wire)).await?;
                     }
                     if !wire.input.is_empty() {
                         return Err(violation("unencrypted data after an encryption request"));
@@ -158,15 +158,18 @@ impl Opening<'_> {
     async fn pace_handshake(&mut self, wire: &mut Wire) -> Result<(), Failure> {
         let lobby = self.frontend.lobby.load_full();
         let Some((gate, _)) = lobby.gate("") else { return Ok(()) };
-        if !gate.try_pass() {
-            if self.entrance.has_spare_handshake() {
-                return Ok(());
-            } else if self.frontend.connections.load(Relaxed) + ROOM_FOR_CANCELS > lobby.max_connections {
-                return Err(too_many_clients().into());
+        let (entrance, connections) = (self.entrance, &self.frontend.connections);
+        let turn = async {
+            if connections.load(Relaxed) + ROOM_FOR_CANCELS > lobby.max_connections {
+                return entrance.spare_handshake().await.map(|()| false).ok_or_else(too_many_clients);
             }
-            Box::pin(unless_gone(wire, lobby.pace("", ""))).await?;
-        }
-        self.has_token = true;
+            tokio::select! {
+                biased;
+                Some(()) = entrance.spare_handshake() => Ok(false),
+                paced = lobby.pace("", "") => paced.map(|()| true),
+            }
+        };
+        self.has_token = gate.try_pass() || unless_gone(wire, turn).await?;
         Ok(())
     }
 

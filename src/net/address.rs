@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use super::tls::{Connector, TlsError};
 use super::{Stream, Wire, stream};
-use crate::config::{Negotiation, ServerTlsConfig, SslMode};
+use crate::config::{Database, Negotiation, ServerTlsConfig, SslMode};
 use crate::protocol::startup::write_tls_request;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -60,6 +60,11 @@ impl Address {
         let place =
             if is_unix { Place::Unix(socket_path(host.as_ref(), port)) } else { Place::Host(host.into(), port) };
         Self { place, tls: None, mode: SslMode::Disable }
+    }
+
+    /// Each host of a database.
+    pub fn all_of(database: &Database) -> impl Iterator<Item = Self> {
+        database.hosts.iter().map(|host| Self::new(&host.name, host.port).with_tls(&database.server_tls))
     }
 
     /// The files that the settings name are read when they are needed. A Unix socket is never encrypted.

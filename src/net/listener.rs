@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
+use rustix::io::Errno;
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
 
@@ -51,8 +52,16 @@ impl Listener {
         let (mut listeners, mut port) = (Vec::new(), config.unix_socket.port.0.map(u16::from));
         for address in &config.listen {
             if let Listen::Tcp(address) = *address {
-                let listener =
-                    bind_tcp(address, config.reuse_port).with_context(|| format!("cannot listen on {address}"))?;
+                let listener = match bind_tcp(address, config.reuse_port) {
+                    // "Every address" is written as one of each family.
+                    Err(error)
+                        if is_unsupported(&error) && address.ip().is_unspecified() && config.listen.len() > 1 =>
+                    {
+                        tracing::warn!(%address, %error, "skipping an address of a kind that this system lacks");
+                        continue;
+                    }
+                    bound => bound.with_context(|| format!("cannot listen on {address}"))?,
+                };
                 port.get_or_insert(listener.local_addr()?.port());
                 listeners.push(Self::Tcp(listener));
             }
@@ -72,7 +81,7 @@ impl Listener {
             let is_refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
             let is_dead = || std::os::unix::net::UnixStream::connect(&path).is_err_and(is_refused);
             if !(file.file_type().is_socket() && (config.reuse_port || is_dead())) {
-                return Err(rustix::io::Errno::ADDRINUSE.into());
+                return Err(Errno::ADDRINUSE.into());
             }
         }
         // It is made under another name, so that the real one never lacks a listener or its permissions.
@@ -108,6 +117,10 @@ impl Listener {
             }
         }
     }
+}
+
+fn is_unsupported(error: &io::Error) -> bool {
+    Errno::from_io_error(error) == Some(Errno::AFNOSUPPORT)
 }
 
 fn accept_waiting(listener: &SockRef, register: impl Fn(socket2::Socket) -> io::Result<Stream>) -> Vec<Stream> {

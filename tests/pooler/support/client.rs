@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, BufReader, Read, Write};
 use std::net::SocketAddr;
 use std::path::Path;
+use std::sync::Arc;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use hmac::{Hmac, KeyInit, Mac};
 use parking_lot::Mutex;
+use rustls::{ClientConfig, ClientConnection};
 use sha2::{Digest, Sha256};
 use socket2::{SockAddr, Socket, Type};
 
@@ -24,13 +26,28 @@ pub struct Endpoint {
     pub parameters: BTreeMap<String, String>,
     /// Sends one byte at a time.
     pub trickles: bool,
+    /// Sent before anything else, as a load balancer's header is.
+    pub preface: Vec<u8>,
+    /// The server's certificate must be for `localhost`.
+    pub tls: Option<Arc<ClientConfig>>,
+    /// TLS starts without an SSLRequest.
+    pub is_direct: bool,
 }
 
 impl Endpoint {
     pub fn tcp(port: u16, user: &str, database: &str) -> Self {
         let parameters = [("user".into(), user.into()), ("database".into(), database.into())].into();
         let address = SocketAddr::from(([127, 0, 0, 1], port)).into();
-        Self { address, password: PASSWORD.into(), minor_version: 0, parameters, trickles: false }
+        Self {
+            address,
+            password: PASSWORD.into(),
+            minor_version: 0,
+            parameters,
+            trickles: false,
+            preface: Vec::new(),
+            tls: None,
+            is_direct: false,
+        }
     }
 
     pub fn unix(folder: &Path, port: u16, user: &str, database: &str) -> Self {
@@ -44,20 +61,30 @@ impl Endpoint {
         self
     }
 
-    /// A connection on which nothing has been sent.
+    /// A connection that is ready for its startup packet.
     pub fn open(&self) -> Client {
         let socket = Socket::new(self.address.domain(), Type::STREAM, None).unwrap();
         socket.connect(&self.address).unwrap();
         socket.set_read_timeout(Some(DEADLINE)).unwrap();
         socket.set_write_timeout(Some(DEADLINE)).unwrap();
         _ = socket.set_tcp_nodelay(true);
-        Client {
-            socket: BufReader::new(socket),
+        let mut client = Client {
+            socket: BufReader::new(Transport { socket, tls: None }),
             endpoint: self.clone(),
             greeting: Replies::default(),
             reported: BTreeMap::new(),
             notifications: VecDeque::new(),
+        };
+        client.send(std::slice::from_ref(&self.preface));
+        if let Some(config) = &self.tls {
+            if !self.is_direct {
+                client.send(&[message::tls_request()]);
+                assert_eq!(client.byte(), b'S');
+            }
+            let connection = ClientConnection::new(config.clone(), "localhost".try_into().unwrap());
+            client.socket.get_mut().tls = Some(connection.unwrap());
         }
+        client
     }
 
     pub fn startup_packet(&self) -> Message {
@@ -76,6 +103,14 @@ impl Endpoint {
         self.try_connect().unwrap()
     }
 
+    /// Sends a CancelRequest with this pid and secret, and waits until it has been taken.
+    #[track_caller]
+    pub fn cancel(&self, key: &[u8]) {
+        let mut connection = self.open();
+        connection.send(&[packet(&[&80_877_102_u32.to_be_bytes(), key])]);
+        assert!(connection.ends_cleanly());
+    }
+
     /// A tokio-postgres client, over TCP.
     pub async fn driver(&self) -> Result<tokio_postgres::Client, tokio_postgres::Error> {
         let mut config = tokio_postgres::Config::new();
@@ -87,9 +122,31 @@ impl Endpoint {
     }
 }
 
+struct Transport {
+    socket: Socket,
+    tls: Option<ClientConnection>,
+}
+
+impl Read for Transport {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match &mut self.tls {
+            Some(tls) => rustls::Stream::new(tls, &mut self.socket).read(buffer),
+            None => self.socket.read(buffer),
+        }
+    }
+}
+
+impl Transport {
+    fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let Some(tls) = &mut self.tls else { return self.socket.write_all(bytes) };
+        let mut stream = rustls::Stream::new(tls, &mut self.socket);
+        stream.write_all(bytes).and_then(|()| stream.flush())
+    }
+}
+
 /// Dropping it closes the socket without a Terminate.
 pub struct Client {
-    socket: BufReader<Socket>,
+    socket: BufReader<Transport>,
     endpoint: Endpoint,
     /// Everything that came during the login.
     pub greeting: Replies,
@@ -124,13 +181,24 @@ impl Client {
     }
 
     pub fn socket(&self) -> &Socket {
-        self.socket.get_ref()
+        &self.socket.get_ref().socket
+    }
+
+    /// The answer to an encryption request.
+    #[track_caller]
+    pub fn byte(&mut self) -> u8 {
+        self.socket.by_ref().bytes().next().unwrap().unwrap()
+    }
+
+    /// Whether the stream ends here, and in TLS with a close_notify.
+    pub fn ends_cleanly(&mut self) -> bool {
+        matches!(self.socket.read(&mut [0]), Ok(0))
     }
 
     /// In one write.
     pub fn try_send(&mut self, messages: &[Message]) -> io::Result<()> {
         let size = if self.endpoint.trickles { 1 } else { usize::MAX };
-        messages.concat().chunks(size).try_for_each(|chunk| self.socket().write_all(chunk))
+        messages.concat().chunks(size).try_for_each(|chunk| self.socket.get_mut().send(chunk))
     }
 
     #[track_caller]
@@ -230,9 +298,7 @@ impl Client {
 
     /// Sends a CancelRequest, and waits until it has been taken.
     pub fn cancel(&self) {
-        let mut connection = self.endpoint.open();
-        connection.send(&[packet(&[&80_877_102_u32.to_be_bytes(), self.cancel_key()])]);
-        assert_eq!(connection.until_closed().tags(), "");
+        self.endpoint.cancel(self.cancel_key());
     }
 }
 

@@ -12,6 +12,10 @@ pub fn packet(parts: &[&[u8]]) -> Message {
     [&(body.len() as u32 + 4).to_be_bytes()[..], &body].concat()
 }
 
+pub fn tls_request() -> Message {
+    packet(&[&80_877_103_u32.to_be_bytes()])
+}
+
 pub fn query(sql: impl AsRef<[u8]>) -> Message {
     message(b'Q', &[sql.as_ref(), b"\0"])
 }

@@ -3,6 +3,7 @@
 mod client;
 mod database;
 pub mod message;
+mod pki;
 mod pooler;
 mod postgres;
 mod reply;
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 
 pub use client::{Client, Endpoint};
 pub use database::{Database, PASSWORD, VERIFIER};
+pub use pki::{AUTHORITY, Pki};
 pub use pooler::Pooler;
 pub use postgres::Postgres;
 pub use reply::{Replies, Reply};
