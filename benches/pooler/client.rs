@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::{Buf, BytesMut};
@@ -13,6 +14,8 @@ use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, Scr
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio_rustls::client::TlsStream;
+use tokio_util::either::Either;
 
 use crate::process::command;
 use crate::setup::APP;
@@ -24,6 +27,7 @@ pub struct Address {
     /// Only pgbench uses it.
     pub socket_folder: Option<PathBuf>,
     pub password: String,
+    pub tls: Option<Arc<rustls::ClientConfig>>,
 }
 
 impl Address {
@@ -31,13 +35,17 @@ impl Address {
         let mut pgbench = command(bin.join("pgbench"));
         pgbench.env("PGHOST", self.socket_folder.as_deref().unwrap_or(Path::new("127.0.0.1")));
         pgbench.env("PGPORT", self.port.to_string()).env("PGPASSWORD", &self.password);
-        pgbench.envs([("PGUSER", APP), ("PGDATABASE", APP), ("PGSSLMODE", "disable"), ("PGGSSENCMODE", "disable")]);
+        pgbench.envs([("PGUSER", APP), ("PGDATABASE", APP), ("PGGSSENCMODE", "disable")]);
+        // Not every pooler offers channel binding.
+        pgbench
+            .env("PGSSLMODE", if self.tls.is_some() { "require" } else { "disable" })
+            .env("PGCHANNELBINDING", "disable");
         pgbench
     }
 }
 
 pub struct Client {
-    stream: TcpStream,
+    stream: Either<TcpStream, Box<TlsStream<TcpStream>>>,
     input: BytesMut,
     output: BytesMut,
     prepared: HashSet<String>,
@@ -47,6 +55,10 @@ impl Client {
     pub async fn connect(address: &Address, database: &str) -> Result<Self> {
         let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, address.port)).await?;
         stream.set_nodelay(true)?;
+        let stream = match &address.tls {
+            Some(config) => Either::Right(Box::new(crate::tls::start(stream, config).await?)),
+            None => Either::Left(stream),
+        };
         let mut client = Self { stream, input: BytesMut::new(), output: BytesMut::new(), prepared: HashSet::new() };
         frontend::startup_message([("user", APP), ("database", database)], &mut client.output)?;
         let mut scram = ScramSha256::new(address.password.as_bytes(), ChannelBinding::unsupported());
@@ -84,7 +96,7 @@ impl Client {
         self.until(b'G').await?;
         for _ in 0..chunks {
             frontend::CopyData::new(chunk)?.write(&mut self.output);
-            self.stream.write_all_buf(&mut self.output).await?;
+            self.send().await?;
         }
         frontend::copy_done(&mut self.output);
         self.until(b'Z').await.map(drop)
@@ -96,7 +108,12 @@ impl Client {
 
     pub async fn close(mut self) -> Result<()> {
         frontend::terminate(&mut self.output);
-        Ok(self.stream.write_all(&self.output).await?)
+        self.send().await
+    }
+
+    async fn send(&mut self) -> Result<()> {
+        self.stream.write_all_buf(&mut self.output).await?;
+        Ok(self.stream.flush().await?)
     }
 
     async fn challenge(&mut self, step: u32) -> Result<BytesMut> {
@@ -108,7 +125,7 @@ impl Client {
     /// Sends what is pending, and returns the body of the next message with this tag. After an ErrorResponse it reads
     /// on to ReadyForQuery, so that the connection can be used again.
     async fn until(&mut self, wanted: u8) -> Result<BytesMut> {
-        self.stream.write_all_buf(&mut self.output).await?;
+        self.send().await?;
         let mut refusal = None;
         loop {
             match (self.message().await, &refusal) {

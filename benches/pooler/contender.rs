@@ -12,7 +12,7 @@ use crate::client::{Address, Client};
 use crate::delay::Relay;
 use crate::postgres::{Postgres, SCRAM_FOR_ALL};
 use crate::process::{Scratch, Server, free_port};
-use crate::setup::{APP, POOL_SIZE, Setup, cores};
+use crate::setup::{APP, POOL_SIZE, Setup, Tls, cores};
 
 const MAX_CLIENTS: usize = 15_000;
 
@@ -60,6 +60,7 @@ impl Contender {
             port,
             socket_folder: setup.unix_socket.then(|| folder.into()),
             password: postgres.address.password.clone(),
+            tls: (setup.tls != Tls::None).then(|| postgres.identity.client_config.clone()),
         };
         let Some(binary) = &self.binary else {
             return Ok(Target { address: address(server_port, postgres.folder()), pooler: None, _relay: relay });
@@ -74,6 +75,8 @@ impl Contender {
             verifier: postgres.verifier(setup)?,
             mode: if setup.session_mode || sessions.is_some() { "session" } else { "transaction" },
             size: sessions.unwrap_or(POOL_SIZE),
+            tls_files: (setup.tls != Tls::None).then(|| postgres.identity.write(&scratch)).transpose()?,
+            server_tls: if setup.tls == Tls::ClientsAndServer { "require" } else { "disable" },
             scratch: &scratch,
         };
         let settings = match &self.kind {
@@ -102,6 +105,9 @@ struct Wanted<'a> {
     verifier: String,
     mode: &'static str,
     size: usize,
+    /// The certificate and the key, if clients must use TLS.
+    tls_files: Option<[PathBuf; 2]>,
+    server_tls: &'static str,
     scratch: &'a Scratch,
 }
 
@@ -113,17 +119,21 @@ impl Wanted<'_> {
             "users": {APP: {"password": self.verifier}},
             "pool": {"mode": self.mode, "size": self.size},
         });
+        if let Some([cert, key]) = &self.tls_files {
+            settings["tls"] = json!({"mode": "require", "cert": cert, "key": key});
+            settings["server_tls"] = json!({"mode": self.server_tls});
+        }
         merge(&mut settings, extra);
         self.scratch.write("pgsluice.yaml", format!("{settings:#}"))
     }
 
     fn pgbouncer(&self) -> Result<PathBuf> {
-        let Self { port, server_port, verifier, mode, size, .. } = self;
+        let Self { port, server_port, verifier, mode, size, server_tls, .. } = self;
         let users = self.scratch.write("users.txt", format!("\"{APP}\" \"{verifier}\"\n"))?;
         let entry = |name| format!("{name} = host=127.0.0.1 port={server_port} dbname={APP}\n");
         let databases: String = self.databases.iter().map(entry).collect();
         let (folder, users) = (self.scratch.path().display(), users.display());
-        let settings = format!(
+        let mut settings = format!(
             "[databases]\n{databases}\
              [pgbouncer]\n\
              listen_addr = 127.0.0.1\n\
@@ -139,11 +149,20 @@ impl Wanted<'_> {
              log_connections = 0\n\
              log_disconnections = 0\n"
         );
+        if let Some([cert, key]) = &self.tls_files {
+            let (cert, key) = (cert.display(), key.display());
+            settings += &format!(
+                "client_tls_sslmode = require\n\
+                 client_tls_cert_file = {cert}\n\
+                 client_tls_key_file = {key}\n\
+                 server_tls_sslmode = {server_tls}\n"
+            );
+        }
         self.scratch.write("pgbouncer.ini", settings)
     }
 
     fn doorman(&self) -> Result<PathBuf> {
-        let settings = json!({
+        let mut settings = json!({
             "general": {
                 "host": "127.0.0.1",
                 "port": self.port,
@@ -152,8 +171,8 @@ impl Wanted<'_> {
                 "max_connections": MAX_CLIENTS,
                 "log_client_connections": false,
                 "log_client_disconnections": false,
-                // Otherwise it loads the system's certificates once for each pool.
-                "server_tls_mode": "disable",
+                // Unless that is `disable`, it loads the system's certificates once for each pool.
+                "server_tls_mode": self.server_tls,
                 "admin_username": "admin",
                 "admin_password": hex::encode(rand::random::<[u8; 16]>()),
                 "pg_hba": {"content": SCRAM_FOR_ALL},
@@ -166,6 +185,12 @@ impl Wanted<'_> {
                 "users": [{"username": APP, "password": self.verifier, "pool_size": self.size}],
             })),
         });
+        if let Some([cert, key]) = &self.tls_files {
+            merge(
+                &mut settings["general"],
+                &json!({"tls_mode": "require", "tls_certificate": cert, "tls_private_key": key}),
+            );
+        }
         self.scratch.write("pg_doorman.yaml", format!("{settings:#}"))
     }
 

@@ -17,6 +17,7 @@ mod report;
 mod retry;
 mod sample;
 mod setup;
+mod tls;
 mod workloads;
 
 use std::time::Duration;

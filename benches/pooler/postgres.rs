@@ -10,7 +10,8 @@ use sha2::{Digest, Sha256};
 
 use crate::client::Address;
 use crate::process::{Scratch, Server, free_port, output, output_of};
-use crate::setup::{APP, Setup};
+use crate::setup::{APP, Setup, Tls};
+use crate::tls::Identity;
 
 /// Rows of `pgbench_accounts`, of which each step of pgbench's scale makes 100,000.
 pub const ACCOUNTS: u32 = 1_000_000;
@@ -25,6 +26,7 @@ pub struct Postgres {
     server: Server,
     pub bin: PathBuf,
     pub address: Address,
+    pub identity: Identity,
 }
 
 impl Postgres {
@@ -37,15 +39,21 @@ impl Postgres {
         output(initdb).await?;
         scratch.write("data/pg_hba.conf", format!("local all postgres trust\n{SCRAM_FOR_ALL}"))?;
 
+        let identity = Identity::new()?;
+        let [certificate, key] = identity.write(&scratch)?;
+
         let mut command = scratch.command(bin.join("postgres"));
+        command
+            .args([format!("--ssl_cert_file={}", certificate.display()), format!("--ssl_key_file={}", key.display())]);
         command.args(["-D", "data", "-h", "127.0.0.1", "-p", &port.to_string(), "-k"]).arg(&folder);
         command.args(SETTINGS.map(|setting| format!("--{setting}")));
-        let address = Address { port, socket_folder: None, password: hex::encode(rand::random::<[u8; 16]>()) };
+        let address =
+            Address { port, socket_folder: None, tls: None, password: hex::encode(rand::random::<[u8; 16]>()) };
         let create = [format!("CREATE ROLE {APP} LOGIN"), format!("CREATE DATABASE {APP} OWNER {APP}")];
         let ready = async || psql(&bin, &folder, port, "postgres", &[&create[0], &create[1]]).await;
         let server = Server::start(command, scratch, Signal::QUIT, ready).await?;
 
-        let postgres = Self { server, bin, address };
+        let postgres = Self { server, bin, address, identity };
         postgres.sql(&[&format!("SET ROLE {APP}"), TABLES]).await?;
         postgres.set_password(&Setup::default()).await?;
         let mut fill = postgres.address.pgbench(&postgres.bin);
@@ -66,6 +74,8 @@ impl Postgres {
         let wait = format!("SELECT pg_terminate_backend(pid, 10000) {leftovers}");
         let vacuum = "VACUUM pgbench_accounts, pgbench_branches, pgbench_tellers";
         self.sql(&[&signal, &wait, "TRUNCATE events, pgbench_history", vacuum, "CHECKPOINT"]).await?;
+        // Otherwise it is off, since poolers use TLS by default with a server that offers it.
+        self.sql(&[&format!("ALTER SYSTEM SET ssl = {}", setup.tls != Tls::None), "SELECT pg_reload_conf()"]).await?;
         self.set_password(setup).await
     }
 

@@ -7,8 +7,18 @@ pub const POOL_SIZE: usize = 20;
 /// The name of both the role and its database.
 pub const APP: &str = "bench";
 
+/// Which connections are encrypted.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Tls {
+    #[default]
+    None,
+    Clients,
+    ClientsAndServer,
+}
+
 #[derive(Clone, Copy, Default)]
 pub struct Setup {
+    pub tls: Tls,
     pub session_mode: bool,
     /// Peers get session mode and a pool of this size, as they cannot do the work in transaction mode.
     pub peer_sessions: Option<usize>,

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use crate::load::Load::{self, Beside, Idle, Looping, Notify, Overload, Pgbench};
 use crate::load::Request::{CopyIn, Login, Prepared, Query};
-use crate::setup::Setup;
+use crate::setup::{Setup, Tls};
 
 const READ: &str = "SELECT abalance FROM pgbench_accounts WHERE aid = :aid;";
 const HIT: &str = "\\set aid random(1, 1000)
@@ -35,6 +35,7 @@ pub struct Workload {
 pub fn all() -> Vec<Workload> {
     let plain = Setup::default();
     let crowded = Setup { poolers_only: true, ..plain };
+    let (tls, tls_throughout) = (Setup { tls: Tls::Clients, ..plain }, Setup { tls: Tls::ClientsAndServer, ..plain });
     let orm = format!("BEGIN;\n{READ}\nROLLBACK;");
     let pipeline = format!("\\startpipeline\n{}\\endpipeline", format!("{READ}\n").repeat(500));
     let long = format!("SELECT abalance, length('{}') FROM pgbench_accounts WHERE aid = :aid;", "x".repeat(50_000));
@@ -84,6 +85,13 @@ pub fn all() -> Vec<Workload> {
         more("overload-6x", "the same at 6 times capacity", Overload(6.0)),
         more("neighbour", "point reads beside 100 clients in pg_sleep(0.5)", Beside(100, Query("SELECT pg_sleep(0.5)"))),
         more("storm", "point reads beside 500 clients that keep logging in", Beside(500, Login)),
+        core("tls-reads", "prepared reads, 200 clients with TLS", script("-Mprepared -c200", READ)).with(tls),
+        more("tls-both", "the same with TLS to the server too", script("-Mprepared -c200", READ)).with(tls_throughout),
+        more("tls-wide", "1 MB results, 8 clients, TLS on both sides", script("-Mprepared -c8", &rows(100)))
+            .with(tls_throughout),
+        core("tls-login", "a new TLS connection for each query, 200 clients", Looping(200, Login)).with(tls),
+        more("tls-storm", "point reads beside 500 clients that keep logging in with TLS", Beside(500, Login)).with(tls),
+        more("tls-memory", "memory for each of 5,000 idle TLS clients", Idle(5_000)).with(Setup { poolers_only: true, ..tls }),
     ]
 }
 
