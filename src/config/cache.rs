@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::Deserialize;
-
+use super::setting::{Located, Rows, Setting, dotted, entries};
 use super::value::{Given, Size, given};
 use crate::sql::Pattern;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct CacheConfig {
     pub max_size: usize,
     pub max_entry_size: usize,
@@ -19,14 +18,14 @@ pub struct CacheConfig {
     pub warm: Vec<WarmStatement>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct CacheRule {
     pub pattern: Pattern,
     pub ttl: Duration,
     pub stale: Duration,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct WarmStatement {
     pub database: String,
     pub user: String,
@@ -35,37 +34,63 @@ pub struct WarmStatement {
     pub settings: Vec<(String, Vec<u8>)>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct CacheEntry {
-    max_size: Option<Given<Size>>,
-    max_entry_size: Option<Given<Size>>,
-    max_ttl: Option<Given<Duration>>,
-    ttl_jitter: Option<Given<f64>>,
-    refresh_ahead: Option<Given<bool>>,
-    rules: Option<Vec<RuleEntry>>,
-    warm: Option<Vec<WarmEntry>>,
+entries! {
+    pub struct CacheEntry {
+        /// The memory for all entries.
+        max_size: Option<Given<Size>>,
+        /// A larger result is not kept. At most half of `max_size` counts.
+        max_entry_size: Option<Given<Size>>,
+        /// Caps any `ttl` and `stale`.
+        max_ttl: Option<Given<Duration>>,
+        /// A lifetime is drawn between ttl × (1 − jitter) and ttl.
+        ttl_jitter: Option<Given<f64>>,
+        /// Refreshes an entry that is in use before it expires.
+        refresh_ahead: Option<Given<bool>>,
+        /// Statements to cache without a hint.
+        rules: Option<Vec<RuleEntry>>,
+        /// Entries to fill at start, before `/readyz` says ready.
+        warm: Option<Vec<WarmEntry>>,
+    }
+
+    struct RuleEntry {
+        /// A run of whole words of the statement, such as `FROM products`.
+        r#match: Given<Pattern>,
+        /// How long a result is fresh.
+        ttl: Given<Duration>,
+        /// How much longer it may be served while it is refreshed.
+        stale: Option<Given<Duration>>,
+    }
+
+    struct WarmEntry {
+        /// The name that its clients ask for.
+        database: Given<String>,
+        /// The user of its clients.
+        user: Given<String>,
+        /// The statement as its clients send it.
+        statement: Given<String>,
+        /// The startup settings of its clients.
+        settings: Option<BTreeMap<Given<String>, Given<String>>>,
+    }
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct RuleEntry {
-    r#match: Given<Pattern>,
-    ttl: Given<Duration>,
-    stale: Option<Given<Duration>>,
+impl Default for CacheConfig {
+    fn default() -> Self {
+        Self {
+            max_size: 64 << 20,
+            max_entry_size: 1 << 20,
+            max_ttl: Duration::from_secs(3600),
+            ttl_jitter: 0.3,
+            refresh_ahead: true,
+            rules: Vec::new(),
+            warm: Vec::new(),
+        }
+    }
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct WarmEntry {
-    database: Given<String>,
-    user: Given<String>,
-    statement: Given<String>,
-    settings: Option<BTreeMap<Given<String>, Given<String>>>,
-}
+impl Setting for CacheConfig {
+    type Patch = Located<CacheEntry>;
 
-impl CacheEntry {
-    pub fn resolve(&self) -> Result<CacheConfig, String> {
+    fn apply(&mut self, Located { value: patch, .. }: Self::Patch) {
         let rule = |entry: &RuleEntry| CacheRule {
             pattern: entry.r#match.0.clone(),
             ttl: entry.ttl.0,
@@ -82,16 +107,20 @@ impl CacheEntry {
                 .map(|(name, value)| (name.0.to_lowercase(), value.0.clone().into()))
                 .collect(),
         };
-        let max_size = given(&self.max_size).map_or(64 << 20, |size| size.0);
-        let config = CacheConfig {
-            max_size,
-            max_entry_size: given(&self.max_entry_size).map_or(1 << 20, |size| size.0).min(max_size / 2),
-            max_ttl: given(&self.max_ttl).unwrap_or(Duration::from_secs(3600)),
-            ttl_jitter: given(&self.ttl_jitter).unwrap_or(0.3),
-            refresh_ahead: given(&self.refresh_ahead).unwrap_or(true),
-            rules: self.rules.iter().flatten().map(rule).collect(),
-            warm: self.warm.iter().flatten().map(warm).collect(),
-        };
-        if config.ttl_jitter >= 1.0 { Err("cache.ttl_jitter must be below 1".into()) } else { Ok(config) }
+        self.max_size = Size(self.max_size).patched(&patch.max_size).0;
+        self.max_entry_size = Size(self.max_entry_size).patched(&patch.max_entry_size).0.min(self.max_size / 2);
+        self.max_ttl = self.max_ttl.patched(&patch.max_ttl);
+        self.ttl_jitter = self.ttl_jitter.patched(&patch.ttl_jitter);
+        self.refresh_ahead = self.refresh_ahead.patched(&patch.refresh_ahead);
+        self.rules.extend(patch.rules.iter().flatten().map(rule));
+        self.warm.extend(patch.warm.iter().flatten().map(warm));
+    }
+
+    fn list(&self, key: &str, rows: &mut Rows) {
+        Size(self.max_size).list(&dotted(key, "max_size"), rows);
+        Size(self.max_entry_size).list(&dotted(key, "max_entry_size"), rows);
+        self.max_ttl.list(&dotted(key, "max_ttl"), rows);
+        self.ttl_jitter.list(&dotted(key, "ttl_jitter"), rows);
+        self.refresh_ahead.list(&dotted(key, "refresh_ahead"), rows);
     }
 }

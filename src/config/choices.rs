@@ -14,6 +14,17 @@ macro_rules! choices {
             fn parse(text: &str) -> Result<Self, String> {
                 choice(text, &[$(($word, Self::$variant)),*])
             }
+
+            fn show(&self) -> String {
+                self.to_string()
+            }
+        }
+
+        #[cfg(test)]
+        impl super::reference::Described for $name {
+            fn form() -> super::reference::Form {
+                super::reference::Form::words(&[$($word),*])
+            }
         }
 
         impl fmt::Display for $name {

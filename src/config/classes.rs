@@ -3,14 +3,13 @@
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
-use serde::Deserialize;
-
 use super::schema::TransactionsConfig;
+use super::setting::entries;
 use super::value::{Auto, Given, PerSecond, SqlState, above_zero, given};
 use crate::admission::OnOverload;
 use crate::sql::Pattern;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct ClassConfig {
     pub name: String,
     /// `None` for a class that only a hint selects.
@@ -25,7 +24,7 @@ pub struct ClassConfig {
 }
 
 /// Every part that is given must match.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Matcher {
     pub user: Option<String>,
     pub database: Option<String>,
@@ -34,29 +33,41 @@ pub struct Matcher {
     pub statement: Option<Pattern>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ClassEntry {
-    name: Given<String>,
-    r#match: Option<MatchEntry>,
-    weight: Option<Given<f64>>,
-    rate: Option<Given<Option<PerSecond>>>,
-    burst: Option<Given<Auto<NonZeroU32>>>,
-    max_concurrency: Option<Given<NonZeroUsize>>,
-    #[serde(default, deserialize_with = "above_zero")]
-    max_wait: Option<Given<Duration>>,
-    sqlstate: Option<Given<SqlState>>,
-    on_overload: Option<Given<OnOverload>>,
-    report_only: Option<Given<bool>>,
-}
+entries! {
+    pub struct ClassEntry {
+        /// For the hint `/* pgsluice: class=NAME */`, errors and metrics.
+        name: Given<String>,
+        /// Every part that is given must match. Without it, only a hint selects the class.
+        r#match: Option<MatchEntry>,
+        /// Its share of backend time; 1 unless set, as for requests in no class.
+        weight: Option<Given<f64>>,
+        /// Its transactions a second.
+        rate: Option<Given<Option<PerSecond>>>,
+        /// How many of its transactions may start at once; a tenth of the rate unless set.
+        burst: Option<Given<Auto<NonZeroU32>>>,
+        /// The most backends that it holds at once.
+        max_concurrency: Option<Given<NonZeroUsize>>,
+        /// `admission.queue.max_wait` unless set, or 1h with `on_overload: wait`.
+        #[serde(default, deserialize_with = "above_zero")]
+        max_wait: Option<Given<Duration>>,
+        /// The code of its refusals; 55000 unless set.
+        sqlstate: Option<Given<SqlState>>,
+        /// Whether its requests wait or are refused under overload; `auto` unless set.
+        on_overload: Option<Given<OnOverload>>,
+        /// Only counts and logs what `rate` and `max_concurrency` would hold.
+        report_only: Option<Given<bool>>,
+    }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct MatchEntry {
-    user: Option<Given<String>>,
-    database: Option<Given<String>>,
-    application_name: Option<Given<String>>,
-    statement: Option<Given<Pattern>>,
+    struct MatchEntry {
+        /// The client's user.
+        user: Option<Given<String>>,
+        /// The database name that the client asked for.
+        database: Option<Given<String>>,
+        /// A `*` at the end matches anything.
+        application_name: Option<Given<String>>,
+        /// A run of whole words of the statement, whatever their case and spacing.
+        statement: Option<Given<Pattern>>,
+    }
 }
 
 impl ClassEntry {

@@ -5,12 +5,11 @@ use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::Path;
 use std::time::Duration;
 
-use serde::Deserialize;
-
 use super::choices::Target;
-use super::load::File;
 use super::places::{Host, HostEntry, POSTGRES_PORT};
 use super::schema::*;
+use super::security::*;
+use super::setting::{Located, Setting, entries};
 use super::url::Url;
 use super::value::{Given, List, Password, given};
 
@@ -45,27 +44,46 @@ pub struct Database {
     pub notify: NotifyConfig,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct DatabaseEntry {
-    url: Option<Given<Url>>,
-    host: Option<Given<HostEntry>>,
-    hosts: Option<List<HostEntry>>,
-    port: Option<Given<NonZeroU16>>,
-    target: Option<Given<Target>>,
-    max_lag: Option<Given<Option<Duration>>>,
-    failover_wait: Option<Given<Duration>>,
-    dbname: Option<Given<String>>,
-    user: Option<Given<String>>,
-    password: Option<Given<Password>>,
-    settings: Option<BTreeMap<Given<String>, Given<String>>>,
-    max_clients: Option<Given<NonZeroUsize>>,
-    auth: Option<LookupPatch>,
-    server_tls: Option<ServerTlsPatch>,
-    pool: Option<PoolPatch>,
-    admission: Option<AdmissionPatch>,
-    breaker: Option<BreakerPatch>,
-    notify: Option<NotifyPatch>,
+entries! {
+    #[derive(Default)]
+    pub struct DatabaseEntry {
+        /// A `postgres://` URL, in place of the keys that it covers. Its user may log in to this entry with its password.
+        url: Option<Given<Url>>,
+        /// A name, an address, or the folder of a Unix socket.
+        host: Option<Given<HostEntry>>,
+        /// Several servers, each as `host` or `host:port`.
+        hosts: Option<List<HostEntry>>,
+        /// For hosts without one of their own; 5432 unless set.
+        port: Option<Given<NonZeroU16>>,
+        /// Which of the hosts may serve; `primary` with several hosts and `any` with one, unless set.
+        target: Option<Given<Target>>,
+        /// A standby that is further behind is not used; 10s unless set.
+        max_lag: Option<Given<Option<Duration>>>,
+        /// How long clients are held while there is no primary; 30s unless set.
+        failover_wait: Option<Given<Duration>>,
+        /// The name on the server, if it differs.
+        dbname: Option<Given<String>>,
+        /// Every client reaches the server as this user.
+        user: Option<Given<String>>,
+        /// That user's password on the server, if it is not in `users`.
+        password: Option<Given<Password>>,
+        /// Defaults for its clients' sessions, such as `timezone`.
+        settings: Option<BTreeMap<Given<String>, Given<String>>>,
+        /// The most clients at once in this entry.
+        max_clients: Option<Given<NonZeroUsize>>,
+        /// How its users are looked up.
+        auth: Option<Located<LookupPatch>>,
+        /// Overrides for TLS to its servers.
+        server_tls: Option<Located<ServerTlsPatch>>,
+        /// Overrides for its pools.
+        pool: Option<Located<PoolPatch>>,
+        /// Overrides. Here `transactions` is a bucket of its own, as well as the overall one.
+        admission: Option<Located<AdmissionPatch>>,
+        /// Overrides for its breaker.
+        breaker: Option<Located<BreakerPatch>>,
+        /// Overrides for its listeners.
+        notify: Option<Located<NotifyPatch>>,
+    }
 }
 
 impl From<Url> for DatabaseEntry {
@@ -99,16 +117,17 @@ impl DatabaseEntry {
         }
     }
 
-    pub(super) fn resolve(&self, file: &File, folder: &Path) -> Result<Database, String> {
+    /// Of `changes`, only the sections that tune a database count.
+    pub(super) fn resolve(&self, overall: &Config, changes: &[&Self], folder: &Path) -> Result<Database, String> {
         let url = given(&self.url).unwrap_or_default();
         let hosts = self.hosts(&url)?;
-        let inherited = AdmissionConfig::default().patched(&file.admission);
-        let AuthConfig { query, user, dbname, .. } = file.auth();
-        let own_settings = self.settings.iter().flatten().map(|(name, value)| (name.0.clone(), value.0.clone()));
-        let settings =
-            url.settings.into_iter().chain(own_settings).map(|(name, value)| (name.to_lowercase(), value.into()));
-        let server_tls = ServerTlsConfig::default().patched(&file.server_tls).patched(&Some(url.tls));
-        let database = Database {
+        let inherited = overall.admission.clone();
+        let AuthConfig { query, user, dbname, .. } = overall.auth.clone();
+        let own_settings =
+            self.settings.iter().flatten().map(|(name, value)| (name.0.to_lowercase(), value.0.clone().into()));
+        let settings = url.settings.into_iter().chain(own_settings);
+        let server_tls = overall.server_tls.clone().patched(&Some(url.tls.into()));
+        let mut database = Database {
             host: hosts[0].name.clone(),
             port: hosts[0].port,
             target: given(&self.target).or(url.target).unwrap_or(if hosts.len() > 1 {
@@ -127,11 +146,17 @@ impl DatabaseEntry {
             max_clients: given(&self.max_clients),
             auth: LookupConfig { query, user, dbname }.patched(&self.auth),
             server_tls: server_tls.patched(&self.server_tls).anchored(folder),
-            pool: PoolConfig::default().patched(&file.pool).patched(&self.pool),
-            admission: AdmissionConfig { transactions: Default::default(), ..inherited }.patched(&self.admission),
-            breaker: BreakerConfig::default().patched(&file.breaker).patched(&self.breaker),
-            notify: NotifyConfig::default().patched(&file.notify).patched(&self.notify),
+            pool: overall.pool.clone(),
+            admission: AdmissionConfig { transactions: Default::default(), ..inherited },
+            breaker: overall.breaker.clone(),
+            notify: overall.notify.clone(),
         };
+        for layer in [self].iter().chain(changes) {
+            database.pool = database.pool.patched(&layer.pool);
+            database.admission = database.admission.patched(&layer.admission);
+            database.breaker = database.breaker.patched(&layer.breaker);
+            database.notify = database.notify.patched(&layer.notify);
+        }
         database.server_tls.check()?;
         if database.password.is_some() && database.user.is_none() {
             return Err("`password` needs a `user` beside it".into());

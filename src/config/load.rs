@@ -1,59 +1,21 @@
-//! Turns a file or a URL into complete, checked settings.
+//! Turns what was read into complete, checked settings, and answers questions about them.
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::Path;
 
-use serde::Deserialize;
-use serde_saphyr::Spanned;
-
-use super::cache::{CacheConfig, CacheEntry};
 use super::choices::AuthMethod;
-use super::classes::{ClassConfig, ClassEntry, Matcher};
-use super::database::{Database, DatabaseEntry};
-use super::schema::*;
-use super::url::Url;
-use super::value::{Auto, Given, List, Listen, Password, Value, given, mark_references};
+use super::classes::{ClassConfig, Matcher};
+use super::database::Database;
+use super::places::{Listen, POOLER_PORT};
+use super::schema::{Config, Entries, File, PoolConfig};
+use super::security::AuthConfig;
+use super::setting::{Located, Setting};
+use super::source::Source;
+use super::value::{Given, Password};
 
-const DEFAULT_PORT: u16 = 6432;
-const ANY_DATABASE: &str = "*";
+pub const ANY_DATABASE: &str = "*";
 const MAX_FILE_BYTES: u64 = 16 << 20;
-
-#[derive(Clone, Debug)]
-pub struct Config {
-    pub listen: Vec<Listen>,
-    pub threads: Auto<NonZeroUsize>,
-    pub min_threads: NonZeroUsize,
-    pub max_clients: Auto<NonZeroUsize>,
-    pub databases: BTreeMap<String, Database>,
-    pub users: BTreeMap<String, User>,
-    pub admission: AdmissionConfig,
-    pub classes: Vec<ClassConfig>,
-    pub cache: CacheConfig,
-    pub shutdown_grace: Duration,
-    pub http: HttpConfig,
-    pub log: LogConfig,
-    pub tls: TlsConfig,
-    pub auth: AuthConfig,
-    pub admin: AdminConfig,
-    pub fleet: FleetConfig,
-    pub proxy_protocol: ProxyProtocolConfig,
-    pub reuse_port: bool,
-    pub unix_socket: UnixSocketConfig,
-    pub shutdown_delay: Duration,
-    pub pid_file: Option<PathBuf>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct User {
-    pub password: Option<Password>,
-    pub password_file: Option<PathBuf>,
-    pub max_clients: Option<NonZeroUsize>,
-    pub admission: UserAdmissionConfig,
-    pool: Option<PoolPatch>,
-}
 
 #[derive(Debug, thiserror::Error)]
 #[error("{}{cause}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
@@ -73,8 +35,7 @@ impl From<serde_saphyr::Error> for ConfigError {
         // Without the snippet of the file, which could show a password.
         let cause = match error.without_snippet() {
             serde_saphyr::Error::SerdeUnknownField { field, expected, .. } => {
-                let nearest = expected.iter().min_by_key(|key| strsim::damerau_levenshtein(key, &field.to_lowercase()));
-                format!("unknown key `{}`; did you mean `{}`?", field.escape_debug(), nearest.unwrap_or(&""))
+                unknown("key", field, expected.iter().copied())
             }
             other => {
                 let text = other.render_with_formatter(&serde_saphyr::UserMessageFormatter);
@@ -85,44 +46,20 @@ impl From<serde_saphyr::Error> for ConfigError {
     }
 }
 
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(super) struct File {
-    listen: Option<List<Listen>>,
-    threads: Option<Given<Auto<NonZeroUsize>>>,
-    min_threads: Option<Given<NonZeroUsize>>,
-    max_clients: Option<Given<Auto<NonZeroUsize>>>,
-    databases: Option<BTreeMap<Given<String>, Spanned<DatabaseEntry>>>,
-    users: Option<BTreeMap<Given<String>, Spanned<UserEntry>>>,
-    pub pool: Option<PoolPatch>,
-    pub admission: Option<AdmissionPatch>,
-    pub breaker: Option<BreakerPatch>,
-    pub notify: Option<NotifyPatch>,
-    classes: Option<Vec<Spanned<ClassEntry>>>,
-    cache: Option<Spanned<CacheEntry>>,
-    shutdown_grace: Option<Given<Duration>>,
-    http: Option<HttpPatch>,
-    log: Option<LogPatch>,
-    tls: Option<Spanned<TlsPatch>>,
-    pub server_tls: Option<ServerTlsPatch>,
-    auth: Option<Spanned<AuthPatch>>,
-    admin: Option<AdminPatch>,
-    fleet: Option<FleetPatch>,
-    proxy_protocol: Option<ProxyProtocolPatch>,
-    reuse_port: Option<Given<bool>>,
-    unix_socket: Option<UnixSocketPatch>,
-    shutdown_delay: Option<Given<Duration>>,
-    pid_file: Option<Given<Option<PathBuf>>>,
+impl ConfigError {
+    fn at<T>(part: Option<&Located<T>>, cause: impl Into<String>) -> Self {
+        Self { line: part.and_then(|part| part.line), cause: cause.into() }
+    }
+
+    pub fn without_line(self) -> Self {
+        self.cause.into()
+    }
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct UserEntry {
-    password: Option<Given<Password>>,
-    password_file: Option<Given<PathBuf>>,
-    max_clients: Option<Given<NonZeroUsize>>,
-    admission: Option<UserAdmissionPatch>,
-    pool: Option<PoolPatch>,
+pub fn unknown<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a str>) -> String {
+    let name: String = name.chars().take(100).collect();
+    let nearest = known.min_by_key(|key| strsim::damerau_levenshtein(key, &name.to_lowercase()));
+    format!("unknown {kind} `{}`; did you mean `{}`?", name.escape_debug(), nearest.unwrap_or_default())
 }
 
 /// An error reads on from the file's name.
@@ -138,49 +75,78 @@ pub fn read_text(path: &Path) -> Result<String, String> {
 /// Resolves each entry of a map, giving its name and line to any error.
 fn resolve_each<Entry, Resolved>(
     kind: &str,
-    entries: &Option<BTreeMap<Given<String>, Spanned<Entry>>>,
-    resolve: impl Fn(&Entry) -> Result<Resolved, String>,
+    entries: &Option<Entries<Entry>>,
+    resolve: impl Fn(&Given<String>, &Entry) -> Result<Resolved, String>,
 ) -> Result<BTreeMap<String, Resolved>, ConfigError> {
-    let resolve = |(Given(name), entry): (&Given<String>, &Spanned<Entry>)| match resolve(&entry.value) {
-        Ok(resolved) => Ok((name.clone(), resolved)),
-        Err(cause) => {
-            Err(ConfigError { line: Some(entry.referenced.line()), cause: format!("{kind} `{name}`: {cause}") })
-        }
+    let resolve = |(name, entry): (&Given<String>, &Located<Entry>)| match resolve(name, &entry.value) {
+        Ok(resolved) => Ok((name.0.clone(), resolved)),
+        Err(cause) => Err(ConfigError::at(Some(entry), format!("{kind} `{}`: {cause}", name.0))),
     };
     entries.iter().flatten().map(resolve).collect()
 }
 
 impl Config {
-    pub fn from_file(path: &Path) -> Result<Self, ConfigError> {
-        let path = std::path::absolute(path).map_err(|cause| cause.to_string())?;
-        Self::from_yaml(&read_text(&path)?, path.parent().unwrap_or(&path))
+    pub(super) fn defaults() -> Self {
+        Self { listen: vec![Listen::Tcp(SocketAddr::from((Ipv4Addr::LOCALHOST, POOLER_PORT)))], ..Self::default() }
     }
 
-    /// Relative paths in the text start from `folder`.
-    pub fn from_yaml(text: &str, folder: &Path) -> Result<Self, ConfigError> {
-        let file = serde_saphyr::from_str::<Option<File>>(&mark_references(text))?.unwrap_or_default();
-        let databases = resolve_each("database", &file.databases, |entry| entry.resolve(&file, folder))?;
-        let users = resolve_each("user", &file.users, |entry| entry.resolve(folder))?;
-        if databases.is_empty() {
+    /// Flags go before the file, and changes before both.
+    pub(super) fn resolve(source: Source) -> Result<Self, ConfigError> {
+        let Source { file, flags, changes, folder, .. } = &source;
+        if let Some(refused) = &file.not_imported {
+            let cause = "deal with what `not_imported` lists, and then delete that key";
+            return Err(ConfigError::at(Some(refused), cause));
+        }
+        let mut config = Self::defaults();
+        config.apply(File::clone(file).into());
+        if !flags.listen.is_empty() {
+            config.listen = flags.listen.clone();
+        }
+        config.http.listen = flags.http.or(config.http.listen);
+        config.log.stderr &= !flags.is_quiet;
+        if flags.is_verbose {
+            config.log.level = tracing::Level::DEBUG;
+        }
+        changes.values().for_each(|change| config.apply(change.clone().into()));
+        config.anchor_paths(folder);
+        config.databases = resolve_each("database", &file.databases, |name, entry| {
+            let changes = changes.values().filter_map(|change| Some(&change.databases.as_ref()?.get(name)?.value));
+            entry.resolve(&config, &changes.collect::<Vec<_>>(), folder)
+        })?;
+        config.users = resolve_each("user", &file.users, |_, entry| entry.resolve(folder))?;
+        config.check(file)?;
+        for entry in file.classes.iter().flatten() {
+            let class = entry.value.resolve().and_then(|class| config.check_class(&class).map(|()| class));
+            config.classes.push(class.map_err(|cause| ConfigError::at(Some(entry), cause))?);
+        }
+        Ok(Self { source, ..config })
+    }
+
+    fn check(&self, file: &File) -> Result<(), ConfigError> {
+        if self.databases.is_empty() {
             return Err("`databases` is required, for example `databases: {app: {host: 127.0.0.1}}`"
                 .to_string()
                 .into());
         }
-        if file.listen.as_ref().is_some_and(|listen| listen.0.is_empty()) {
+        if self.listen.is_empty() {
             return Err("`listen` has no address".to_string().into());
         }
-        file.complete(databases, users, folder)
-    }
-
-    /// Serves the URL's database, or every database if it names none.
-    pub fn from_url(text: &str) -> Result<Self, ConfigError> {
-        let url = Url::parse(text)?;
-        if url.password.is_none() {
-            return Err("the URL needs a user and a password: clients log in with them".to_string().into());
+        self.tls.check().map_err(|cause| ConfigError::at(file.tls.as_ref(), cause))?;
+        if self.auth.method == AuthMethod::Cert && self.auth.hba_file.is_none() && self.tls.ca.is_none() {
+            let cause = "auth.method cert needs tls.ca, to verify clients' certificates with";
+            return Err(ConfigError::at(file.auth.as_ref(), cause));
         }
-        let (name, file) = (url.dbname.clone().unwrap_or(ANY_DATABASE.into()), File::default());
-        let database = DatabaseEntry::from(url).resolve(&file, Path::new(""))?;
-        file.complete([(name, database)].into(), BTreeMap::new(), Path::new(""))
+        if self.cache.ttl_jitter >= 1.0 {
+            return Err(ConfigError::at(file.cache.as_ref(), "cache.ttl_jitter must be below 1"));
+        }
+        for warm in &self.cache.warm {
+            let database = self.database(&warm.database).map(|(_, entry)| entry);
+            if database.is_none() || (self.password(database, &warm.user).is_none() && !self.has_unlisted_users()) {
+                let cause = format!("cache.warm: user `{}` cannot log in to database `{}`", warm.user, warm.database);
+                return Err(ConfigError::at(file.cache.as_ref(), cause));
+            }
+        }
+        Ok(())
     }
 
     /// The entry that serves a database name, and the entry's own name.
@@ -201,10 +167,10 @@ impl Config {
 
     /// Whether users may exist that these settings do not name.
     fn has_unlisted_users(&self) -> bool {
-        let AuthConfig { method, hba_file, userlist, .. } = &self.auth;
+        let AuthConfig { method, hba_file, userlist, allow_unlisted, .. } = &self.auth;
         let is_looked_up = self.databases.values().any(|entry| entry.auth.user.is_some());
         let needs_no_password = matches!(method, AuthMethod::Cert | AuthMethod::Peer | AuthMethod::Trust);
-        is_looked_up || needs_no_password || hba_file.is_some() || userlist.is_some()
+        is_looked_up || needs_no_password || hba_file.is_some() || userlist.is_some() || allow_unlisted.0 == Some(true)
     }
 
     /// The users that have credentials for a database.
@@ -214,14 +180,18 @@ impl Config {
         in_url.into_iter().chain(listed.map(|(name, _)| name))
     }
 
-    /// A misspelt name would leave the class's limits off without a word.
-    fn check_matcher(&self, class: &ClassConfig) -> Result<(), String> {
+    fn check_class(&self, class: &ClassConfig) -> Result<(), String> {
+        if self.classes.iter().any(|other| other.name.eq_ignore_ascii_case(&class.name)) {
+            return Err(format!("there is already a class `{}`", class.name));
+        }
+        // A misspelt name would leave the class's limits off without a word.
         let is_user = |name: &String| {
             self.has_unlisted_users()
                 || self.users.contains_key(name)
                 || self.databases.values().flat_map(|entry| self.users_of(entry)).any(|user| user == name)
         };
-        let unknown = |kind, name| Err(format!("class `{}`: there is no {kind} `{name}` to match", class.name));
+        let unknown =
+            |kind, name| Err(format!("class `{}`: there is no {kind} `{name}` in `{kind}s` to match", class.name));
         match &class.matcher {
             Some(Matcher { user: Some(name), .. }) if !is_user(name) => unknown("user", name),
             Some(Matcher { database: Some(name), .. }) if self.database(name).is_none() => unknown("database", name),
@@ -235,96 +205,10 @@ impl Config {
     }
 }
 
-impl File {
-    pub fn auth(&self) -> AuthConfig {
-        AuthConfig::default().patched(&self.auth.as_ref().map(|auth| auth.value.clone()))
-    }
-
-    fn complete(
-        self,
-        databases: BTreeMap<String, Database>,
-        users: BTreeMap<String, User>,
-        folder: &Path,
-    ) -> Result<Config, ConfigError> {
-        let mut classes: Vec<ClassConfig> = Vec::new();
-        for entry in self.classes.iter().flatten() {
-            let at_line = |cause| ConfigError { line: Some(entry.referenced.line()), cause };
-            let class = entry.value.resolve().map_err(at_line)?;
-            if classes.iter().any(|other| other.name.eq_ignore_ascii_case(&class.name)) {
-                return Err(at_line(format!("there is already a class `{}`", class.name)));
-            }
-            classes.push(class);
-        }
-        let cache_line = self.cache.as_ref().map(|cache| cache.referenced.line());
-        let in_cache = |cause| ConfigError { line: cache_line, cause };
-        let default_listen = || vec![Listen::Tcp(SocketAddr::from((Ipv4Addr::LOCALHOST, DEFAULT_PORT)))];
-        let config = Config {
-            classes,
-            auth: self.auth().anchored(folder),
-            tls: TlsConfig::default().patched(&self.tls.as_ref().map(|tls| tls.value.clone())).anchored(folder),
-            admin: AdminConfig::default().patched(&self.admin),
-            fleet: FleetConfig::default().patched(&self.fleet),
-            proxy_protocol: ProxyProtocolConfig::default().patched(&self.proxy_protocol),
-            reuse_port: false.patched(&self.reuse_port),
-            unix_socket: UnixSocketConfig::default().patched(&self.unix_socket),
-            shutdown_delay: Duration::ZERO.patched(&self.shutdown_delay),
-            pid_file: given(&self.pid_file).flatten().anchored(folder),
-            cache: self.cache.map(|cache| cache.value).unwrap_or_default().resolve().map_err(in_cache)?,
-            listen: self.listen.map_or_else(default_listen, |listen| listen.0),
-            threads: Auto(None).patched(&self.threads),
-            min_threads: NonZeroUsize::MIN.patched(&self.min_threads),
-            max_clients: Auto(None).patched(&self.max_clients),
-            databases,
-            users,
-            admission: AdmissionConfig::default().patched(&self.admission),
-            shutdown_grace: Duration::from_secs(25).patched(&self.shutdown_grace),
-            http: HttpConfig::default().patched(&self.http),
-            log: LogConfig::default().patched(&self.log).anchored(folder),
-        };
-        config.tls.check().map_err(|cause| ConfigError { line: self.tls.map(|tls| tls.referenced.line()), cause })?;
-        if config.auth.method == AuthMethod::Cert && config.auth.hba_file.is_none() && config.tls.ca.is_none() {
-            let cause = "auth.method cert needs tls.ca, to verify clients' certificates with".into();
-            return Err(ConfigError { line: self.auth.map(|auth| auth.referenced.line()), cause });
-        }
-        for warm in &config.cache.warm {
-            let database = config.database(&warm.database).map(|(_, entry)| entry);
-            if database.is_none() || (config.password(database, &warm.user).is_none() && !config.has_unlisted_users()) {
-                return Err(in_cache(format!(
-                    "cache.warm: user `{}` cannot log in to database `{}`",
-                    warm.user, warm.database
-                )));
-            }
-        }
-        for (class, entry) in config.classes.iter().zip(self.classes.iter().flatten()) {
-            config.check_matcher(class).map_err(|cause| ConfigError { line: Some(entry.referenced.line()), cause })?;
-        }
-        Ok(config)
-    }
-}
-
-impl UserEntry {
-    fn resolve(&self, folder: &Path) -> Result<User, String> {
-        let password = match (given(&self.password), given(&self.password_file)) {
-            (Some(_), Some(_)) => return Err("give `password` or `password_file`, not both".into()),
-            (password, None) => password,
-            (None, Some(path)) => {
-                let text = read_text(&folder.join(&path)).map_err(|cause| format!("{} {cause}", path.display()))?;
-                Some(Password::parse(text.trim_end_matches(['\r', '\n']))?)
-            }
-        };
-        Ok(User {
-            password,
-            password_file: given(&self.password_file).anchored(folder),
-            max_clients: given(&self.max_clients),
-            admission: UserAdmissionConfig::default().patched(&self.admission),
-            pool: self.pool.clone(),
-        })
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::Flags;
 
     fn load(text: &str) -> Result<Config, String> {
         Config::from_yaml(text, Path::new(".")).map_err(|error| error.to_string())
@@ -369,7 +253,7 @@ mod tests {
     fn a_class_cannot_match_an_unknown_user_or_database() {
         for kind in ["user", "database"] {
             let error = load(&format!("databases: {{a: {{host: h}}}}\nclasses: [{{name: c, match: {{{kind}: b}}}}]"));
-            assert_eq!(error.unwrap_err(), format!("line 2: class `c`: there is no {kind} `b` to match"));
+            assert_eq!(error.unwrap_err(), format!("line 2: class `c`: there is no {kind} `b` in `{kind}s` to match"));
         }
     }
 
@@ -385,12 +269,18 @@ mod tests {
         assert!(config.password(None, "u") == Some(&Password::Plain("0012.50".into())));
         assert!(!format!("{config:?}").contains("0012"));
         assert!(!load("users: {u: {password: hunter2, x: [}}").unwrap_err().contains("hunter2"));
-        assert!(!Config::from_url("postgres://u:hunter2/x@h/d").unwrap_err().to_string().contains("hunter2"));
+        assert!(
+            !Config::from_url("postgres://u:hunter2/x@h/d", Flags::default())
+                .unwrap_err()
+                .to_string()
+                .contains("hunter2")
+        );
     }
 
     #[test]
     fn a_url_alone_is_enough() {
-        let config = Config::from_url("postgresql://app:p%40ss@[::1]:5433/shop?sslmode=prefer").unwrap();
+        let config =
+            Config::from_url("postgresql://app:p%40ss@[::1]:5433/shop?sslmode=prefer", Flags::default()).unwrap();
         let database = &config.databases["shop"];
         assert_eq!((&*database.hosts[0].name, database.hosts[0].port), ("::1", 5433));
         assert!(config.password(Some(database), "app") == Some(&Password::Plain("p@ss".into())));
@@ -402,14 +292,7 @@ mod tests {
         let text = include_str!("../../config/pgsluice.yaml").replace("${APP_PASSWORD}", "secret");
         let (example, bare) =
             (load(&text.replace('\n', "\r\n")).unwrap(), load("databases: {app: {host: h}}").unwrap());
-        let sections = |config: &Config| {
-            let Database { pool, admission, breaker, notify, .. } = &config.databases["app"];
-            format!(
-                "{pool:?} {admission:?} {breaker:?} {notify:?} {:?} {:?} {:?}",
-                config.listen, config.shutdown_grace, config.cache
-            )
-        };
-        assert_eq!(sections(&example), sections(&bare));
-        assert_eq!(sections(&load(&text.replace('\n', "\r")).unwrap()), sections(&bare));
+        assert_eq!(example.listing(), bare.listing());
+        assert_eq!(load(&text.replace('\n', "\r")).unwrap().listing(), bare.listing());
     }
 }

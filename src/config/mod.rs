@@ -1,14 +1,22 @@
-//! The settings: their schema and defaults, and reading them from a file or a URL.
+//! The settings: their schema and defaults, and reading them from YAML, a `pgbouncer.ini` or a URL.
 
 mod cache;
 mod choices;
 mod classes;
 mod database;
+mod environment;
 pub mod hba;
+mod ini;
 mod load;
 mod places;
+#[cfg(test)]
+mod reference;
 mod schema;
+mod security;
+mod setting;
+mod source;
 mod url;
+mod user;
 pub mod userlist;
 mod value;
 
@@ -16,7 +24,11 @@ pub use cache::{CacheConfig, WarmStatement};
 pub use choices::*;
 pub use classes::ClassConfig;
 pub use database::Database;
-pub use load::{Config, ConfigError, User, read_text};
-pub use places::{FileMode, Host, Roots};
+pub use ini::{Import, Verdict};
+pub use load::{ConfigError, read_text};
+pub use places::{FileMode, Host, Listen, Roots};
 pub use schema::*;
-pub use value::{Auto, Batching, Listen, Password, Value};
+pub use security::*;
+pub use source::{Flags, Listed};
+pub use user::User;
+pub use value::{Auto, Batching, Password, Value};

@@ -1,7 +1,7 @@
 //! Values that say where something is: hosts, networks and files.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
@@ -30,6 +30,10 @@ impl fmt::Display for Host {
 impl Value for Host {
     fn parse(text: &str) -> Result<Self, String> {
         HostEntry::parse(text).map(|entry| entry.or_port(POOLER_PORT))
+    }
+
+    fn show(&self) -> String {
+        self.to_string()
     }
 }
 
@@ -62,12 +66,20 @@ impl Value for HostEntry {
         let name = String::parse(name.trim_matches(['[', ']']))?;
         if name.is_empty() { Err("the host's name is empty".into()) } else { Ok(Self { name, port }) }
     }
+
+    fn show(&self) -> String {
+        self.port.map_or(self.name.clone(), |port| self.clone().or_port(port.get()).to_string())
+    }
 }
 
 impl Value for IpNet {
     fn parse(text: &str) -> Result<Self, String> {
         let network = text.trim().parse().or_else(|_| text.trim().parse::<IpAddr>().map(Self::from));
         network.map_err(|_| format!("`{text}` is not an address or a network, such as 10.0.0.0/8"))
+    }
+
+    fn show(&self) -> String {
+        self.to_string()
     }
 }
 
@@ -88,6 +100,13 @@ impl Value for Roots {
             path.anchor(folder);
         }
     }
+
+    fn show(&self) -> String {
+        match self {
+            Self::System => "system".into(),
+            Self::File(path) => path.show(),
+        }
+    }
 }
 
 /// Permission bits.
@@ -98,5 +117,48 @@ impl Value for FileMode {
     fn parse(text: &str) -> Result<Self, String> {
         let bits = u32::from_str_radix(text.trim().trim_start_matches("0o"), 8).ok().filter(|&bits| bits <= 0o777);
         bits.map(Self).ok_or(format!("`{text}` is not a mode in octal, such as 0770"))
+    }
+
+    fn show(&self) -> String {
+        format!("{:04o}", self.0)
+    }
+}
+
+impl Value for SocketAddr {
+    fn parse(text: &str) -> Result<Self, String> {
+        let address = text.trim().replacen("*:", "0.0.0.0:", 1).to_socket_addrs().ok().and_then(Iterator::min);
+        address.ok_or(format!("`{text}` is not an address with a port, such as 127.0.0.1:6432"))
+    }
+
+    fn show(&self) -> String {
+        self.to_string()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Listen {
+    Tcp(SocketAddr),
+    /// The folder for a Unix socket.
+    Unix(PathBuf),
+}
+
+impl Value for Listen {
+    fn parse(text: &str) -> Result<Self, String> {
+        if text.contains('/') { Ok(Self::Unix(text.into())) } else { SocketAddr::parse(text).map(Self::Tcp) }
+    }
+
+    fn show(&self) -> String {
+        match self {
+            Self::Tcp(address) => address.show(),
+            Self::Unix(folder) => folder.show(),
+        }
+    }
+}
+
+impl std::str::FromStr for Listen {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Self::parse(text)
     }
 }

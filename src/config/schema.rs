@@ -1,240 +1,215 @@
-//! The sections of the settings file, with their defaults.
-//!
-//! Each section has a twin in which every key is optional, so that a database can override single keys.
+//! The settings file as a whole, and the sections on pooling and admission, with their defaults.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::num::{NonZeroU32, NonZeroUsize};
-use std::path::{Path, PathBuf};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use ipnet::IpNet;
-use serde::Deserialize;
-
-use super::choices::*;
-use super::places::{FileMode, Host, Roots};
-use super::value::{Auto, Batching, Given, List, PerSecond, Value, above_zero};
+use super::cache::CacheConfig;
+use super::choices::{LogFormat, Mode};
+use super::classes::{ClassConfig, ClassEntry};
+use super::database::{Database, DatabaseEntry};
+use super::places::{FileMode, Host, Listen};
+use super::security::{AdminConfig, AuthConfig, ProxyProtocolConfig, ServerTlsConfig, TlsConfig};
+use super::setting::*;
+use super::source::Source;
+use super::user::{User, UserEntry};
+use super::value::{Auto, Batching, Given, PerSecond, above_zero};
 use crate::admission::{Backoff, Rate};
 
-pub trait Setting: Sized {
-    type Patch: Clone;
-
-    fn apply(&mut self, patch: Self::Patch);
-
-    /// Makes its relative paths start from this folder.
-    fn anchor_paths(&mut self, folder: &Path);
-
-    fn anchored(mut self, folder: &Path) -> Self {
-        self.anchor_paths(folder);
-        self
-    }
-
-    fn patched(mut self, patch: &Option<Self::Patch>) -> Self {
-        patch.iter().cloned().for_each(|patch| self.apply(patch));
-        self
-    }
-}
-
-impl<T: Value> Setting for T {
-    type Patch = Given<T>;
-
-    fn apply(&mut self, patch: Given<T>) {
-        *self = patch.0;
-    }
-
-    fn anchor_paths(&mut self, folder: &Path) {
-        self.anchor(folder);
-    }
-}
-
-impl<T: Value> Setting for Vec<T> {
-    type Patch = List<T>;
-
-    fn apply(&mut self, patch: List<T>) {
-        *self = patch.0;
-    }
-
-    fn anchor_paths(&mut self, _: &Path) {}
-}
-
-/// A certificate chain and its private key.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Identity {
-    pub cert: PathBuf,
-    pub key: PathBuf,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct IdentityEntry {
-    cert: Given<PathBuf>,
-    key: Given<PathBuf>,
-}
-
-impl Setting for Vec<Identity> {
-    type Patch = Vec<IdentityEntry>;
-
-    fn apply(&mut self, patch: Self::Patch) {
-        *self = patch.into_iter().map(|entry| Identity { cert: entry.cert.0, key: entry.key.0 }).collect();
-    }
-
-    fn anchor_paths(&mut self, folder: &Path) {
-        self.iter_mut().flat_map(|one| [&mut one.cert, &mut one.key]).for_each(|path| path.anchor(folder));
-    }
-}
-
-macro_rules! sections {
-    ($($name:ident, $patch:ident { $($(#[$check:meta])* $key:ident: $kind:ty $(= $default:literal)?,)* })*) => {$(
-        #[derive(Clone, Debug, PartialEq)]
-        pub struct $name { $(pub $key: $kind,)* }
-
-        #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-        #[serde(deny_unknown_fields)]
-        pub struct $patch { $($(#[$check])* pub(super) $key: Option<<$kind as Setting>::Patch>,)* }
-
-        impl Default for $name {
-            fn default() -> Self {
-                Self { $($key: sections!(@default $($default)?),)* }
-            }
-        }
-
-        impl Setting for $name {
-            type Patch = $patch;
-
-            fn apply(&mut self, patch: $patch) {
-                $(patch.$key.into_iter().for_each(|patch| self.$key.apply(patch));)*
-            }
-
-            fn anchor_paths(&mut self, folder: &Path) {
-                $(self.$key.anchor_paths(folder);)*
-            }
-        }
-    )*};
-    (@default) => { Default::default() };
-    (@default $text:literal) => { Value::parse($text).expect("defaults are valid") };
-}
+pub type Entries<T> = BTreeMap<Given<String>, Located<T>>;
 
 sections! {
+    Config, File {
+        /// Where clients connect: addresses with a port, and folders for a Unix socket.
+        listen: Vec<Listen>,
+        /// An upper bound: threads are used only when they are needed. `auto` is the number of cores.
+        threads: Auto<NonZeroUsize> = "auto",
+        /// How many threads are in use however light the load.
+        min_threads: NonZeroUsize = "1",
+        /// The most clients at once. `auto` is what the open-file limit allows.
+        max_clients: Auto<NonZeroUsize> = "auto",
+        /// Lets other processes listen on the same port, so that a new one can start while the old one drains.
+        reuse_port: bool = "false",
+        /// After TERM, how long new clients are still accepted while `/readyz` fails.
+        shutdown_delay: Duration = "0s",
+        /// How long a shutdown waits for work in progress.
+        shutdown_grace: Duration = "25s",
+        /// A file to write the process ID to.
+        pid_file: Option<PathBuf> = "off",
+        /// There is one pool for each database and user.
+        pool: PoolConfig,
+        /// Token buckets and queues. Rates are per second.
+        admission: AdmissionConfig,
+        /// There is one circuit breaker for each server.
+        breaker: BreakerConfig,
+        /// LISTEN and NOTIFY.
+        notify: NotifyConfig,
+        /// The result cache holds nothing unless a hint or a rule asks.
+        cache: CacheConfig,
+        /// TLS from clients.
+        tls: TlsConfig,
+        /// TLS to servers. The parameters of a database's `url` go before these.
+        server_tls: ServerTlsConfig,
+        /// How clients log in.
+        auth: AuthConfig,
+        /// Who may use the console.
+        admin: AdminConfig,
+        /// Several instances in front of the same servers.
+        fleet: FleetConfig,
+        /// Clients' addresses behind a load balancer.
+        proxy_protocol: ProxyProtocolConfig,
+        /// For the folders in `listen`.
+        unix_socket: UnixSocketConfig,
+        /// Metrics, health checks and the status page.
+        http: HttpConfig,
+        /// The log.
+        log: LogConfig,
+    } + {
+        pub databases: BTreeMap<String, Database>,
+        pub users: BTreeMap<String, User>,
+        pub classes: Vec<ClassConfig>,
+        pub(super) source: Source,
+    } from {
+        /// By the name that clients ask for; `"*"` serves any other name. This is the only required setting.
+        pub(super) databases: Option<Entries<DatabaseEntry>>,
+        /// By the name that clients log in with.
+        pub(super) users: Option<Entries<UserEntry>>,
+        /// A request takes the class that its hint names, or else the first that matches.
+        pub(super) classes: Option<Vec<Located<ClassEntry>>>,
+        /// What `pgsluice import` could not carry over. A file is refused until this key is deleted.
+        pub(super) not_imported: Option<Located<Vec<Given<String>>>>,
+    }
     PoolConfig, PoolPatch {
+        /// For how long a client holds a backend.
         mode: Mode = "transaction",
+        /// A hard cap on connections that carry clients' statements.
         size: NonZeroUsize = "20",
+        /// Backends that are kept open however light the load.
         min: usize = "0",
+        /// When a backend is replaced. Each draws its own time from the last fifth of this.
         #[serde(default, deserialize_with = "above_zero")]
         max_lifetime: Duration = "1h",
+        /// Closes unused backends, down to `min`.
         #[serde(default, deserialize_with = "above_zero")]
         idle_timeout: Duration = "10m",
+        /// Sends several clients' quick pure reads to one backend at once. `always` does so even if it does not help.
         batch: Batching = "true",
+        /// Runs identical pure reads that are waiting only once.
         merge: bool = "true",
+        /// Cancels a statement that runs for longer.
         statement_timeout: Option<Duration> = "off",
+        /// Disconnects a client whose transaction lasts longer.
         transaction_timeout: Option<Duration> = "off",
+        /// Disconnects a client that is idle inside a transaction for longer.
         idle_in_transaction_timeout: Option<Duration> = "off",
+        /// Disconnects a client that is idle outside a transaction for longer.
         client_idle_timeout: Option<Duration> = "off",
     }
     AdmissionConfig, AdmissionPatch {
+        /// Paces transactions.
         transactions: TransactionsConfig,
+        /// Paces clients' logins.
         logins: LoginsConfig,
+        /// Paces new backend connections, for each server.
         connects: ConnectsConfig,
+        /// For each bucket and each pool.
         queue: QueueConfig,
+        /// For connects and the breaker's probes.
         backoff: BackoffConfig,
+        /// Retries of connects as a share of first tries. Two a second are always allowed.
         retry_budget: f64 = "0.1",
+        /// Fair shares, bulkheads, shedding and the adaptive limit.
         adaptive: bool = "true",
+        /// This instance's connections to one server. `auto` stays below the server's `max_connections`.
         server_budget: Auto<NonZeroUsize> = "auto",
     }
     UserAdmissionConfig, UserAdmissionPatch {
+        /// A bucket of the user's own, as well as the database's and the overall one.
         transactions: TransactionsConfig,
     }
     TransactionsConfig, TransactionsPatch {
+        /// Transactions a second.
         rate: Option<PerSecond> = "unlimited",
+        /// How many transactions may start at once. `auto` is a tenth of the rate.
         burst: Auto<NonZeroU32> = "auto",
     }
     LoginsConfig, LoginsPatch {
+        /// Logins a second.
         rate: Option<PerSecond> = "2000",
+        /// How many logins may start at once.
         burst: Auto<NonZeroU32> = "200",
+        /// The most that a login is delayed at random once the bucket is empty.
         jitter: Duration = "250ms",
     }
     ConnectsConfig, ConnectsPatch {
+        /// Connects a second.
         rate: Option<PerSecond> = "50",
+        /// How many connects may start at once.
         burst: Auto<NonZeroU32> = "5",
     }
     QueueConfig, QueuePatch {
+        /// A request that has waited this long is refused.
         #[serde(default, deserialize_with = "above_zero")]
         max_wait: Duration = "15s",
+        /// A request that finds this many waiting is refused.
         max_length: usize = "20000",
     }
     BackoffConfig, BackoffPatch {
+        /// The delay that retries start from.
         #[serde(default, deserialize_with = "above_zero")]
         base: Duration = "50ms",
+        /// The longest delay.
         #[serde(default, deserialize_with = "above_zero")]
         cap: Duration = "1s",
     }
     BreakerConfig, BreakerPatch {
+        /// Without it, clients wait for `admission.queue.max_wait` while a server is down.
         enabled: bool = "true",
+        /// How long the database must be down or slowed before clients are refused.
         #[serde(default, deserialize_with = "above_zero")]
         trip_after: Duration = "5s",
+        /// The time that most statements must exceed for the database to count as slowed. `auto` learns it for each
+        /// statement shape.
         #[serde(default, deserialize_with = "above_zero")]
         slow_call: Auto<Duration> = "auto",
+        /// Answers `SELECT 1` during an outage, so that Django keeps its connections.
         answer_select_1: bool = "false",
     }
     NotifyConfig, NotifyPatch {
+        /// Delays each listener's notifications by up to this, at random.
         jitter: Duration = "0s",
     }
+    FleetConfig, FleetPatch {
+        /// Connections to each server, of all instances together.
+        max_connections: Option<NonZeroUsize> = "off",
+        /// The instances that a cancel request may be passed on to. A name stands for all of its addresses.
+        peers: Vec<Host>,
+        /// The most that a start is delayed at random. `auto` is 2s in a fleet, and else none.
+        start_jitter: Auto<Duration> = "auto",
+    }
+    UnixSocketConfig, UnixSocketPatch {
+        /// The socket's permissions.
+        mode: FileMode = "0777",
+        /// The socket's group.
+        group: Option<String> = "off",
+        /// The number in the socket's name. `auto` is the first TCP port in `listen`, or else 6432.
+        port: Auto<NonZeroU16> = "auto",
+    }
     HttpConfig, HttpPatch {
+        /// Where to serve `/`, `/metrics`, `/healthz` and `/readyz`, such as `127.0.0.1:9127`.
         listen: Option<SocketAddr> = "off",
     }
     LogConfig, LogPatch {
+        /// Lines for people, or one JSON object for each event.
         format: LogFormat = "text",
+        /// The least important events that are logged.
         level: tracing::Level = "info",
+        /// A file to append to. A reload opens it again, for log rotation.
         file: Option<PathBuf> = "off",
-    }
-    TlsConfig, TlsPatch {
-        cert: Option<PathBuf> = "off",
-        key: Option<PathBuf> = "off",
-        ca: Option<PathBuf> = "off",
-        mode: ClientTlsMode = "allow",
-        min_version: TlsVersion = "1.2",
-        sni: Vec<Identity>,
-    }
-    ServerTlsConfig, ServerTlsPatch {
-        mode: SslMode = "prefer",
-        ca: Option<Roots> = "off",
-        cert: Option<PathBuf> = "off",
-        key: Option<PathBuf> = "off",
-        min_version: TlsVersion = "1.2",
-        negotiation: Negotiation = "postgres",
-        channel_binding: ChannelBinding = "prefer",
-    }
-    AuthConfig, AuthPatch {
-        method: AuthMethod = "scram-sha-256",
-        hba_file: Option<PathBuf> = "off",
-        ident_file: Option<PathBuf> = "off",
-        userlist: Option<PathBuf> = "off",
-        allow_unlisted: Auto<bool> = "auto",
-        query: Option<String> = "off",
-        user: Option<String> = "off",
-        dbname: Option<String> = "off",
-        #[serde(default, deserialize_with = "above_zero")]
-        timeout: Duration = "60s",
-    }
-    LookupConfig, LookupPatch {
-        query: Option<String>,
-        user: Option<String>,
-        dbname: Option<String>,
-    }
-    AdminConfig, AdminPatch {
-        users: Vec<String>,
-        readonly_users: Vec<String>,
-    }
-    FleetConfig, FleetPatch {
-        max_connections: Option<NonZeroUsize> = "off",
-        peers: Vec<Host>,
-        start_jitter: Auto<Duration> = "auto",
-    }
-    ProxyProtocolConfig, ProxyProtocolPatch {
-        trusted: Vec<IpNet>,
-    }
-    UnixSocketConfig, UnixSocketPatch {
-        mode: FileMode = "0777",
-        group: Option<String> = "off",
-        port: Auto<std::num::NonZeroU16> = "auto",
+        /// Whether the log goes to standard error, with or without a `file`.
+        stderr: bool = "true",
     }
 }
 
@@ -256,33 +231,5 @@ buckets!(TransactionsConfig, LoginsConfig, ConnectsConfig);
 impl From<&BackoffConfig> for Backoff {
     fn from(config: &BackoffConfig) -> Self {
         Self { base: config.base, cap: config.cap }
-    }
-}
-
-impl TlsConfig {
-    pub(super) fn check(&self) -> Result<(), String> {
-        if self.cert.is_some() != self.key.is_some() {
-            Err("tls.cert and tls.key go together".into())
-        } else if self.cert.is_none() && (self.mode >= ClientTlsMode::Require || !self.sni.is_empty()) {
-            Err("tls.cert and tls.key are needed, since TLS is off without them".into())
-        } else if self.ca.is_none() && self.mode >= ClientTlsMode::VerifyCa {
-            Err("this tls.mode needs tls.ca, to verify clients' certificates with".into())
-        } else {
-            Ok(())
-        }
-    }
-}
-
-impl ServerTlsConfig {
-    pub(super) fn check(&self) -> Result<(), String> {
-        if self.cert.is_some() != self.key.is_some() {
-            Err("server_tls.cert and server_tls.key (sslcert and sslkey) go together".into())
-        } else if self.negotiation == Negotiation::Direct && self.mode < SslMode::Require {
-            Err("direct TLS negotiation needs a server_tls.mode (sslmode) of require or stronger".into())
-        } else if self.channel_binding == ChannelBinding::Require && self.mode == SslMode::Disable {
-            Err("channel binding cannot be required while server_tls.mode (sslmode) is disable".into())
-        } else {
-            Ok(())
-        }
     }
 }

@@ -6,17 +6,18 @@ use percent_encoding::percent_decode_str;
 
 use super::choices::{SslMode, Target};
 use super::places::{HostEntry, Roots};
-use super::schema::ServerTlsPatch;
+use super::security::ServerTlsPatch;
 use super::value::{Given, Password, Value, choice};
+use crate::protocol::startup::read_options;
 
 /// These tune a driver, its own pool or its sockets, or tag a URL for its provider.
 const IGNORED: &str = "connect_timeout fallback_application_name keepalives keepalives_idle keepalives_interval \
     keepalives_count tcp_user_timeout load_balance_hosts sslcompression krbsrvname gsslib gssdelegation \
     min_protocol_version max_protocol_version ssl_max_protocol_version schema pgbouncer connection_limit pool_timeout \
     socket_timeout statement_cache_size max_idle_connection_lifetime max_connection_lifetime supa workaround \
-    uselibpqcompat preparethreshold prepared_statements pool pool_max_conns pool_min_conns statusColor";
+    uselibpqcompat preparethreshold prepared_statements pool pool_max_conns pool_min_conns statuscolor";
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Url {
     pub hosts: Vec<HostEntry>,
     pub dbname: Option<String>,
@@ -24,7 +25,7 @@ pub struct Url {
     pub password: Option<Password>,
     pub target: Option<Target>,
     pub tls: ServerTlsPatch,
-    pub settings: Vec<(String, String)>,
+    pub settings: Vec<(String, Vec<u8>)>,
 }
 
 fn decoded(part: &str) -> Result<String, String> {
@@ -44,7 +45,7 @@ fn read<T: Value>(text: &str) -> Result<Option<Given<T>>, String> {
 }
 
 /// Pairs a list of hosts with one port for all of them, or one for each.
-pub fn with_ports(mut hosts: Vec<HostEntry>, ports: &str) -> Result<Vec<HostEntry>, String> {
+fn with_ports(mut hosts: Vec<HostEntry>, ports: &str) -> Result<Vec<HostEntry>, String> {
     let ports: Vec<_> = ports.split(',').map(NonZeroU16::parse).collect::<Result<_, _>>()?;
     if ports.len() != 1 && ports.len() != hosts.len() {
         return Err(format!("there are {} ports for {} hosts", ports.len(), hosts.len()));
@@ -93,6 +94,10 @@ impl Value for Url {
         }
         Ok(parsed)
     }
+
+    fn show(&self) -> String {
+        "(hidden)".into()
+    }
 }
 
 impl Url {
@@ -110,7 +115,14 @@ impl Url {
             ("target_session_attrs", "read-write") => self.target = Some(Target::Primary),
             ("target_session_attrs", "read-only") => self.target = Some(Target::Standby),
             ("target_session_attrs", _) => self.target = Some(Target::parse(&value)?),
-            ("application_name" | "client_encoding", _) => self.settings.push((key.into(), value)),
+            ("application_name" | "client_encoding", _) => self.settings.push((key.into(), value.into())),
+            ("options", _) => {
+                // Neon's routing for drivers that lack SNI, which we send.
+                let words =
+                    value.split(' ').filter(|word| !word.starts_with("endpoint=") && !word.starts_with("project="));
+                let settings = read_options(words.collect::<Vec<_>>().join(" ").as_bytes());
+                self.settings.extend(settings.map_err(|_| "write each option as -c name=value")?);
+            }
             // node-postgres's word for it.
             ("sslmode", "no-verify") => self.tls.mode = Some(Given(SslMode::Require)),
             ("sslmode", _) => self.tls.mode = read(&value)?,
@@ -132,7 +144,7 @@ impl Url {
             | ("gssencmode", "disable" | "prefer")
             | ("sslcertmode", "allow")
             | ("sslsni", "1") => {}
-            _ if IGNORED.split(' ').any(|ignored| ignored.eq_ignore_ascii_case(key)) => {}
+            _ if IGNORED.split(' ').any(|ignored| ignored == key) => {}
             _ => return Err("pgsluice does not support it".into()),
         }
         Ok(())

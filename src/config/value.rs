@@ -2,19 +2,25 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::net::{SocketAddr, ToSocketAddrs};
 use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::de::{self, Deserialize, Deserializer, Visitor};
 
+use super::environment::expand;
 use crate::admission::OnOverload;
 use crate::protocol::scram::Verifier;
 use crate::sql::Pattern;
 
 pub trait Value: Sized + Clone {
+    /// The word for having none.
+    const ABSENT: &str = "off";
+
     fn parse(text: &str) -> Result<Self, String>;
+
+    /// As it could be written in a file, unless it is a secret.
+    fn show(&self) -> String;
 
     fn is_zero_time(&self) -> bool {
         false
@@ -67,47 +73,13 @@ impl<'de, T: Value> Visitor<'de> for Scalars<T> {
     }
 }
 
-// YAML would take the braces of an unquoted `${NAME}` inside `{…}` for its own, so these stand in while it is parsed.
-const OPEN: char = '\u{e000}';
-const CLOSE: char = '\u{e001}';
-
-/// Marks each `${…}` in a file for `expand`. `$${` is a literal `${`.
-pub fn mark_references(source: &str) -> String {
-    let (mut marked, mut rest) = (String::new(), source);
-    while let Some((before, after)) = rest.split_once("${") {
-        marked += before;
-        rest = after;
-        if before.ends_with('$') {
-            marked.push('{');
-        } else if let Some((reference, after)) =
-            after.split_once('}').filter(|(inside, _)| !inside.contains(['\n', '\r']))
-        {
-            marked += &format!("{OPEN}{reference}{CLOSE}");
-            rest = after;
-        } else {
-            marked += "${";
-        }
-    }
-    marked + rest
-}
-
-fn expand(text: &str, lookup: impl Fn(&str) -> Option<String>) -> Result<String, String> {
-    let (mut expanded, mut rest) = (String::new(), text);
-    while let Some((before, after)) = rest.split_once(OPEN) {
-        let (reference, after) = after.split_once(CLOSE).ok_or("put a value with ${…} in quotes")?;
-        let value = match reference.split_once(":-") {
-            Some((name, default)) => lookup(name).filter(|value| !value.is_empty()).unwrap_or(default.into()),
-            None => lookup(reference).ok_or(format!("the environment variable {reference} is not set"))?,
-        };
-        expanded += &(before.to_string() + &value);
-        rest = after;
-    }
-    Ok(expanded + rest)
-}
-
 impl Value for String {
     fn parse(text: &str) -> Result<Self, String> {
         if text.contains('\0') { Err("a value cannot contain a NUL".into()) } else { Ok(text.into()) }
+    }
+
+    fn show(&self) -> String {
+        self.clone()
     }
 }
 
@@ -118,6 +90,10 @@ impl Value for PathBuf {
 
     fn anchor(&mut self, folder: &Path) {
         *self = folder.join(&self);
+    }
+
+    fn show(&self) -> String {
+        self.display().to_string()
     }
 }
 
@@ -130,6 +106,10 @@ impl<T: Value> Value for Option<T> {
 
     fn anchor(&mut self, folder: &Path) {
         self.iter_mut().for_each(|value| value.anchor(folder));
+    }
+
+    fn show(&self) -> String {
+        self.as_ref().map_or(T::ABSENT.into(), T::show)
     }
 }
 
@@ -148,6 +128,10 @@ impl<T: Value> Value for Auto<T> {
     fn is_zero_time(&self) -> bool {
         self.0.as_ref().is_some_and(T::is_zero_time)
     }
+
+    fn show(&self) -> String {
+        self.0.as_ref().map_or("auto".into(), T::show)
+    }
 }
 
 /// For a time whose zero would be taken by some for "at once" and by others for "never".
@@ -162,6 +146,10 @@ pub fn above_zero<'de, D: Deserializer<'de>, T: Value>(deserializer: D) -> Resul
                 .map(Self)
                 .ok_or("this time cannot be zero: give a short one such as 1ms, or a long one such as 1y".into())
         }
+
+        fn show(&self) -> String {
+            self.0.show()
+        }
     }
 
     Ok(Option::deserialize(deserializer)?.map(|Given(AboveZero(value))| Given(value)))
@@ -172,6 +160,10 @@ macro_rules! whole_numbers {
         impl Value for $kind {
             fn parse(text: &str) -> Result<Self, String> {
                 text.trim().replace('_', "").parse().map_err(|_| format!("`{text}` is not {}", $expected))
+            }
+
+            fn show(&self) -> String {
+                self.to_string()
             }
         }
     )*};
@@ -189,6 +181,10 @@ impl Value for f64 {
         let number = text.trim().replace('_', "").parse().ok().filter(|number| (0.0..=1e9).contains(number));
         number.ok_or(format!("`{text}` is not a number from 0 to 1000000000"))
     }
+
+    fn show(&self) -> String {
+        self.to_string()
+    }
 }
 
 /// A rate per second.
@@ -196,9 +192,15 @@ impl Value for f64 {
 pub struct PerSecond(pub f64);
 
 impl Value for PerSecond {
+    const ABSENT: &str = "unlimited";
+
     fn parse(text: &str) -> Result<Self, String> {
         let rate = f64::parse(text).ok().filter(|&rate| rate >= 0.001).map(Self);
         rate.ok_or(format!("`{text}` is not a rate: give a number per second, at least 0.001, or `unlimited`"))
+    }
+
+    fn show(&self) -> String {
+        self.0.to_string()
     }
 }
 
@@ -212,6 +214,10 @@ impl Value for Duration {
     fn is_zero_time(&self) -> bool {
         self.is_zero()
     }
+
+    fn show(&self) -> String {
+        humantime::format_duration(*self).to_string()
+    }
 }
 
 pub fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
@@ -223,6 +229,10 @@ pub fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
 impl Value for bool {
     fn parse(text: &str) -> Result<Self, String> {
         choice(text, &[("true", true), ("false", false), ("yes", true), ("no", false), ("on", true), ("off", false)])
+    }
+
+    fn show(&self) -> String {
+        self.to_string()
     }
 }
 
@@ -241,11 +251,24 @@ impl Value for Batching {
             Err(_) => choice(text, &[("true", Self::WhenItHelps), ("false", Self::Never), ("always", Self::Always)]),
         }
     }
+
+    fn show(&self) -> String {
+        match self {
+            Self::Never => "false",
+            Self::WhenItHelps => "true",
+            Self::Always => "always",
+        }
+        .into()
+    }
 }
 
 impl Value for OnOverload {
     fn parse(text: &str) -> Result<Self, String> {
         choice(text, &[("auto", Self::Auto), ("wait", Self::Wait), ("refuse", Self::Refuse)])
+    }
+
+    fn show(&self) -> String {
+        format!("{self:?}").to_lowercase()
     }
 }
 
@@ -253,9 +276,13 @@ impl Value for Pattern {
     fn parse(text: &str) -> Result<Self, String> {
         Self::new(text).ok_or("give some words of the statement to match".into())
     }
+
+    fn show(&self) -> String {
+        "(a pattern)".into()
+    }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct SqlState(pub String);
 
 impl Value for SqlState {
@@ -265,10 +292,14 @@ impl Value for SqlState {
             .then(|| Self(text.to_uppercase()))
             .ok_or(format!("`{text}` is not a SQLSTATE of five letters and digits"))
     }
+
+    fn show(&self) -> String {
+        self.0.clone()
+    }
 }
 
 /// In bytes. As in PostgreSQL, a kB is 1024 of them.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Size(pub usize);
 
 impl Value for Size {
@@ -279,39 +310,23 @@ impl Value for Size {
         let size = size.map(|(number, shift)| Self((number * f64::from(1 << shift)) as usize));
         size.ok_or(format!("`{text}` is not a size: give a number and a unit, such as 512kB or 64MB"))
     }
+
+    fn show(&self) -> String {
+        let (unit, shift) = [("GB", 30), ("MB", 20), ("kB", 10)]
+            .into_iter()
+            .find(|unit| self.0.trailing_zeros() >= unit.1)
+            .unwrap_or(("B", 0));
+        format!("{}{unit}", self.0 >> shift)
+    }
 }
 
 impl Value for tracing::Level {
     fn parse(text: &str) -> Result<Self, String> {
         choice(text, &[("error", Self::ERROR), ("warn", Self::WARN), ("info", Self::INFO), ("debug", Self::DEBUG)])
     }
-}
 
-impl Value for SocketAddr {
-    fn parse(text: &str) -> Result<Self, String> {
-        let address = text.trim().replacen("*:", "0.0.0.0:", 1).to_socket_addrs().ok().and_then(Iterator::min);
-        address.ok_or(format!("`{text}` is not an address with a port, such as 127.0.0.1:6432"))
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Listen {
-    Tcp(SocketAddr),
-    /// The folder for a Unix socket.
-    Unix(PathBuf),
-}
-
-impl Value for Listen {
-    fn parse(text: &str) -> Result<Self, String> {
-        if text.contains('/') { Ok(Self::Unix(text.into())) } else { SocketAddr::parse(text).map(Self::Tcp) }
-    }
-}
-
-impl std::str::FromStr for Listen {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        Self::parse(text)
+    fn show(&self) -> String {
+        self.as_str().to_lowercase()
     }
 }
 
@@ -342,21 +357,15 @@ impl Value for Password {
             String::parse(text).map(Self::Plain)
         }
     }
+
+    fn show(&self) -> String {
+        "(hidden)".into()
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn expanded(text: &str) -> Result<String, String> {
-        expand(&mark_references(text), |name| (name == "SET").then(|| "a${B}: #c".into()))
-    }
-
-    #[test]
-    fn the_environment_is_read_as_text_and_only_once() {
-        assert_eq!(expanded("${SET}/${UNSET:-d}/$${e}/$f").unwrap(), "a${B}: #c/d/${e}/$f");
-        assert_eq!(expanded("${UNSET}").unwrap_err(), "the environment variable UNSET is not set");
-    }
 
     #[test]
     fn a_duration_needs_its_unit_in_any_case() {

@@ -1,0 +1,196 @@
+//! Where settings came from, so that they can be read again, listed, and changed one key at a time.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::environment::mark_references;
+use super::ini::{self, Import, Note};
+use super::load::{ANY_DATABASE, ConfigError, read_text};
+use super::places::Listen;
+use super::schema::{Config, File};
+use super::setting::{Rows, Setting};
+use super::url::Url;
+use super::value::{Given, Value};
+
+const NEED_RESTART: [&str; 7] = ["listen", "threads", "min_threads", "reuse_port", "unix_socket", "http", "pid_file"];
+/// The sections of a database that can be changed alone.
+const TUNABLE: [&str; 4] = ["pool", "admission", "breaker", "notify"];
+
+/// What the command line overrides.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Flags {
+    pub listen: Vec<Listen>,
+    pub http: Option<SocketAddr>,
+    pub is_quiet: bool,
+    pub is_verbose: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Source {
+    /// `None` for a URL.
+    path: Option<PathBuf>,
+    /// Relative paths start here.
+    pub folder: PathBuf,
+    pub file: Arc<File>,
+    notes: Vec<Note>,
+    pub flags: Flags,
+    /// By their dotted keys.
+    pub changes: BTreeMap<String, File>,
+}
+
+/// A setting in force. It is never a secret.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Listed {
+    pub key: String,
+    pub value: String,
+    pub default: String,
+    pub is_changeable: bool,
+}
+
+impl File {
+    pub(super) fn from_yaml(text: &str) -> Result<Self, ConfigError> {
+        Ok(serde_saphyr::from_str::<Option<Self>>(&mark_references(text))?.unwrap_or_default())
+    }
+
+    /// A file that has only this one setting.
+    pub(super) fn of_one(path: &[&str], value: serde_json::Value) -> Result<Self, ConfigError> {
+        let tree = path.iter().rfold(value, |inner, key| serde_json::json!({*key: inner}));
+        Self::from_yaml(&ini::to_yaml(&tree)?).map_err(ConfigError::without_line)
+    }
+}
+
+impl Config {
+    /// Reads YAML, or a `pgbouncer.ini`.
+    pub fn from_file(path: &Path, flags: Flags) -> Result<Self, ConfigError> {
+        let path = std::path::absolute(path).map_err(|cause| cause.to_string())?;
+        let text = read_text(&path)?;
+        let folder = path.parent().unwrap_or(&path).into();
+        let source = Source { path: Some(path.clone()), folder, flags, ..Source::default() };
+        if !ini::is_ini(&path, &text) {
+            return Self::resolve(Source { file: File::from_yaml(&text)?.into(), ..source });
+        }
+        let Import { yaml, notes } = Import::of(&path)?.complete()?;
+        // The lines are those of the YAML, which the operator never saw.
+        let resolved =
+            File::from_yaml(&yaml).and_then(|file| Self::resolve(Source { file: file.into(), notes, ..source }));
+        resolved.map_err(ConfigError::without_line)
+    }
+
+    /// Relative paths in the text start from `folder`.
+    pub fn from_yaml(text: &str, folder: &Path) -> Result<Self, ConfigError> {
+        Self::resolve(Source { file: File::from_yaml(text)?.into(), folder: folder.into(), ..Source::default() })
+    }
+
+    /// Serves the URL's database, or every database if it names none.
+    pub fn from_url(text: &str, flags: Flags) -> Result<Self, ConfigError> {
+        let url = Url::parse(text)?;
+        let name = Given(url.dbname.clone().unwrap_or(ANY_DATABASE.into()));
+        let databases = Some([(name, super::database::DatabaseEntry::from(url).into())].into());
+        Self::resolve(Source { file: File { databases, ..File::default() }.into(), flags, ..Source::default() })
+    }
+
+    /// What a `pgbouncer.ini` had that is not in force as it was written.
+    pub fn notes(&self) -> &[Note] {
+        &self.source.notes
+    }
+
+    /// Reads the source again, with the same flags and without the changes made by `with`.
+    pub fn reload(&self) -> Result<Self, ConfigError> {
+        match &self.source.path {
+            Some(path) => Self::from_file(path, self.source.flags.clone()),
+            None => Self::resolve(Source { changes: BTreeMap::new(), ..self.source.clone() }),
+        }
+    }
+
+    /// These settings with one changed, by its dotted key or by PgBouncer's name for it.
+    pub fn with(&self, key: &str, value: &str) -> Result<Self, ConfigError> {
+        let (key, value) = match ini::translate(&key.to_lowercase(), value)? {
+            Some((key, value)) => (key.to_string(), value),
+            None if key.starts_with("databases.") => (key.to_string(), value.into()),
+            None => (key.to_lowercase(), value.into()),
+        };
+        let path = self.path_of(&key)?;
+        let value = match value {
+            serde_json::Value::String(text) if is_list(&key) => ini::words(&text).into(),
+            value => value,
+        };
+        let mut source = self.source.clone();
+        source.changes.insert(key.clone(), File::of_one(&path, value)?);
+        Self::resolve(source).map_err(ConfigError::without_line)
+    }
+
+    fn path_of<'a>(&self, key: &'a str) -> Result<Vec<&'a str>, String> {
+        if !is_changeable(key) {
+            return Err(format!("`{key}` cannot be changed without a restart"));
+        }
+        // A database's name may have dots of its own.
+        for (name, entry) in &self.databases {
+            let prefix = format!("databases.{name}");
+            if entry.tunables(&prefix).iter().any(|row| row.0 == key) {
+                let start = ["databases", &key["databases.".len()..prefix.len()]];
+                return Ok(start.into_iter().chain(key[prefix.len() + 1..].split('.')).collect());
+            }
+        }
+        let rows = self.rows("");
+        if rows.iter().any(|row| row.0 == key) {
+            return Ok(key.split('.').collect());
+        }
+        if ["databases", "users", "classes"].iter().any(|section| key.starts_with(section)) {
+            let tunable = TUNABLE.join(", ");
+            return Err(format!("`{key}` cannot be set alone, as the keys of a known database's {tunable} can"));
+        }
+        let ours = rows.iter().map(|row| &*row.0);
+        Err(super::load::unknown("setting", key, ours.chain(ini::aliases(&rows).map(|alias| alias.name))))
+    }
+
+    /// The overall settings, what each database changes of them, and PgBouncer's names for them.
+    pub fn listing(&self) -> Vec<Listed> {
+        let row = |key: &str, ours: &str, value, default| Listed {
+            key: key.into(),
+            value,
+            default,
+            is_changeable: is_changeable(ours),
+        };
+        let (rows, defaults) = (self.rows(""), Self::defaults().rows(""));
+        let aliases = ini::aliases(&rows).zip(ini::aliases(&defaults));
+        let mut listing: Vec<_> =
+            aliases.map(|(alias, default)| row(alias.name, alias.key, alias.value, default.value)).collect();
+        listing
+            .extend(rows.iter().zip(defaults).map(|((key, value), default)| row(key, key, value.clone(), default.1)));
+        for (name, entry) in &self.databases {
+            for (key, value) in entry.tunables("") {
+                if let Some((_, overall)) = rows.iter().find(|overall| overall.0 == key && overall.1 != value) {
+                    listing.push(row(&format!("databases.{name}.{key}"), &key, value, overall.clone()));
+                }
+            }
+        }
+        listing.sort_by(|a, b| a.key.cmp(&b.key));
+        listing.dedup_by(|a, b| a.key == b.key);
+        listing
+    }
+
+    /// The keys that differ in `new`, and that only a restart applies.
+    pub fn needs_restart(&self, new: &Self) -> Vec<String> {
+        let changed = self.rows("").into_iter().zip(new.rows("")).filter(|(old, new)| old != new);
+        changed.map(|(old, _)| old.0).filter(|key| !is_changeable(key)).collect()
+    }
+}
+
+impl super::Database {
+    fn tunables(&self, prefix: &str) -> Rows {
+        let [pool, admission, breaker, notify] = TUNABLE.map(|section| super::setting::dotted(prefix, section));
+        [self.pool.rows(&pool), self.admission.rows(&admission), self.breaker.rows(&breaker), self.notify.rows(&notify)]
+            .concat()
+    }
+}
+
+fn is_changeable(key: &str) -> bool {
+    !NEED_RESTART.contains(&key.split('.').next().unwrap_or(key))
+}
+
+/// Only lists are empty by default.
+fn is_list(key: &str) -> bool {
+    Config::defaults().rows("").contains(&(key.into(), String::new()))
+}
