@@ -1,6 +1,7 @@
+# yaml-language-server: $schema=pgsluice.schema.json
 # pgsluice settings. Only `databases` is required; every other value shown is the default.
 # Durations carry units (250ms, 15s, 1h). ${NAME} and ${NAME:-default} read the environment; $${ is a literal ${.
-# Try a file with: pgsluice check --config pgsluice.yaml
+# docs/settings.md lists every key. Try a file with: pgsluice check --config pgsluice.yaml
 
 listen: 127.0.0.1:6432            # or a list; a path is a folder for a Unix socket
 threads: auto                     # an upper bound: threads are used only when they are needed
@@ -15,14 +16,31 @@ databases:                        # by the name that clients ask for
   #   max_clients: 50
   #   pool: {size: 4}                          # any key of pool, admission, breaker or notify
   #   admission: {transactions: {rate: 20}}    # a bucket of its own, as well as the overall one
+  # ha: {hosts: ["db1:5432", "db2:5432"]}      # whichever is the primary
+  # replicas: {hosts: [db1, db2], target: standby, max_lag: 10s, dbname: app}
   # "*": {host: 127.0.0.1}                     # any other name
 
 users:
-  app: {password: "${APP_PASSWORD}"}           # or a SCRAM verifier from pg_authid
+  app: {password: "${APP_PASSWORD}"}           # or a SCRAM or md5 verifier from pg_authid
   # batch:
   #   password_file: /run/secrets/batch
   #   max_clients: 20
   #   admission: {transactions: {rate: 100, burst: 10}}
+  #   pool: {size: 5, mode: session}
+
+auth:
+  method: scram-sha-256           # or md5, password, cert, peer, trust, reject; used when there is no hba_file
+  # hba_file: pg_hba.conf         # relative paths start from this file's folder
+  # userlist: userlist.txt
+  # user: lookup                  # looks passwords up on the server
+
+# tls: {cert: server.crt, key: server.key, mode: require}   # from clients; off without a certificate
+
+server_tls:
+  mode: prefer                    # as libpq's sslmode
+
+admin:
+  users: []                       # who may use the console, the database `pgsluice`
 
 pool:                             # one pool for each database and user
   mode: transaction               # or session, statement
@@ -80,10 +98,13 @@ cache:                            # holds nothing unless a hint or a rule asks: 
 notify:
   jitter: 0s                      # delays each listener's notifications by up to this, at random
 
+fleet:
+  max_connections: off            # to each server, of all instances together
+
 shutdown_grace: 25s
 
 http:
-  listen: off                     # such as 127.0.0.1:9127, for /metrics, /healthz and /readyz
+  listen: off                     # such as 127.0.0.1:9127, for the status page, /metrics, /healthz and /readyz
 
 log:
   format: text                    # or json

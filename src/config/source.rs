@@ -194,3 +194,79 @@ fn is_changeable(key: &str) -> bool {
 fn is_list(key: &str) -> bool {
     Config::defaults().rows("").contains(&(key.into(), String::new()))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Mode;
+
+    fn config() -> Config {
+        let text = "databases:\n  a: {url: 'postgres://u:hunter2@h'}\n  b.c: {host: h, pool: {size: 3}}\n\
+            users:\n  u: {pool: {mode: session, size: 1}}\n  bare: {}\npool: {min: 2}";
+        Config::from_yaml(text, Path::new("/etc")).unwrap()
+    }
+
+    fn sizes(config: &Config) -> Vec<usize> {
+        config.databases.values().map(|entry| entry.pool.size.get()).collect()
+    }
+
+    #[test]
+    fn a_change_reaches_the_databases_that_do_not_override_it() {
+        let changed = config().with("DEFAULT_POOL_SIZE", "7").unwrap();
+        assert_eq!(sizes(&changed), [7, 3]);
+        let changed = changed.with("databases.b.c.pool.size", "4").unwrap().with("pool.size", "8").unwrap();
+        assert_eq!(sizes(&changed), [8, 4]);
+        assert_eq!(changed.reload().unwrap(), config());
+    }
+
+    #[test]
+    fn a_users_pool_goes_before_the_databases() {
+        let config = config();
+        let pool = |user| config.pool_of(&config.databases["b.c"], user);
+        assert_eq!((pool("u").mode, pool("u").size.get(), pool("u").min), (Mode::Session, 1, 1));
+        assert_eq!(pool("bare"), config.databases["b.c"].pool);
+    }
+
+    #[test]
+    fn a_changed_value_stays_text() {
+        for text in ["${HOME}", "$${HOME}", "a\nb: c", "null", "'#", "007", " x "] {
+            assert_eq!(config().with("auth.query", text).unwrap().auth.query.unwrap(), text);
+        }
+        assert_eq!(config().with("admin.users", "a, b").unwrap().admin.users, ["a", "b"]);
+    }
+
+    #[test]
+    fn a_bad_change_says_why() {
+        let error = |key, value| config().with(key, value).unwrap_err().to_string();
+        assert_eq!(error("pool.sise", "1"), "unknown setting `pool.sise`; did you mean `pool.size`?");
+        assert_eq!(error("pool.size", "x"), "`x` is not a whole number above zero");
+        assert_eq!(error("pool.size", "1"), "database `a`: pool.min (2) is above pool.size (1)");
+        assert_eq!(error("threads", "1"), "`threads` cannot be changed without a restart");
+        assert!(error("pkt_buf", "1").starts_with("`pkt_buf` cannot be set: "));
+    }
+
+    #[test]
+    fn the_listing_has_both_names_and_no_secret() {
+        let listing = config().with("query_wait_timeout", "1.5").unwrap().listing();
+        let row = |key| listing.iter().find(|row| row.key == key).map(|row| (&*row.value, &*row.default));
+        assert_eq!(row("query_wait_timeout"), Some(("1.5", "15")));
+        assert_eq!(row("admission.queue.max_wait"), Some(("1s 500ms", "15s")));
+        assert_eq!(row("databases.b.c.pool.size"), Some(("3", "20")));
+        assert!(!format!("{listing:?}").contains("hunter2"));
+    }
+
+    #[test]
+    fn every_listed_value_can_be_set_again() {
+        let config = config();
+        for row in config.listing().iter().filter(|row| row.is_changeable) {
+            let again = config.with(&row.key, &row.value).unwrap_or_else(|error| panic!("{}: {error}", row.key));
+            assert_eq!(again.listing(), config.listing(), "{}", row.key);
+        }
+    }
+
+    #[test]
+    fn a_reload_knows_what_it_cannot_apply() {
+        let new = Config::from_yaml("databases: {a: {host: h}}\nthreads: 2\nmax_clients: 5", Path::new("")).unwrap();
+        assert_eq!(config().needs_restart(&new), ["threads"]);
+    }
+}

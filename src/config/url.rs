@@ -69,9 +69,10 @@ impl Value for Url {
         if url.fragment().is_some() || url.path().contains('@') {
             return Err(invalid("it has a stray # or @"));
         }
+        let hosts = if hosts.is_empty() || hosts.starts_with(':') { format!("localhost{hosts}") } else { hosts.into() };
         let host = |text| HostEntry::parse(&decoded(text)?).map_err(|_| invalid("a host or a port is malformed"));
         let mut parsed = Self {
-            hosts: if hosts.is_empty() { "localhost" } else { hosts }.split(',').map(host).collect::<Result<_, _>>()?,
+            hosts: hosts.split(',').map(host).collect::<Result<_, _>>()?,
             dbname: filled(decoded(url.path().trim_start_matches('/'))?),
             user: filled(decoded(url.username())?),
             password: filled(decoded(url.password().unwrap_or_default())?).map(Password::Plain),
@@ -81,7 +82,9 @@ impl Value for Url {
         let mut pairs: Vec<_> = pairs.map(|pair| pair.split_once('=').unwrap_or((pair, ""))).collect();
         pairs.sort_by_key(|(key, _)| *key == "port");
         for (key, value) in pairs {
-            if !key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte)) {
+            // With no credentials before it, this @ may end a password that has a ? in it.
+            let is_cut = credentials.is_empty() && value.contains('@') && !["user", "password"].contains(&key);
+            if is_cut || !key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte)) {
                 return Err(invalid("a parameter is malformed"));
             }
             parsed.take(&key.to_lowercase(), decoded(value)?).map_err(|cause| format!("the URL's `{key}`: {cause}"))?;
@@ -148,5 +151,69 @@ impl Url {
             _ => return Err("pgsluice does not support it".into()),
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::config::{ChannelBinding, Config, Database, Flags, Password, Roots, SslMode, Target};
+
+    fn read(url: &str) -> Result<Database, String> {
+        let config = Config::from_url(url, Flags::default()).map_err(|error| error.to_string())?;
+        Ok(config.databases.into_values().next().unwrap())
+    }
+
+    fn hosts(url: &str) -> Vec<String> {
+        read(url).unwrap().hosts.iter().map(ToString::to_string).collect()
+    }
+
+    #[test]
+    fn providers_urls_are_taken_as_they_come() {
+        for (query, mode) in [
+            ("sslmode=require&channel_binding=require&options=endpoint%3Dep-1", SslMode::Require),
+            ("sslmode=require&supa=base-pooler.x&pgbouncer=true", SslMode::Require),
+            ("sslmode=verify-full&sslrootcert=global-bundle.pem", SslMode::VerifyFull),
+            ("sslrootcert=system", SslMode::VerifyFull),
+            ("schema=public&connection_limit=1&pool_timeout=20&connect_timeout=10", SslMode::Prefer),
+            ("ssl=true", SslMode::Require),
+        ] {
+            let database = read(&format!("postgresql://app.ref:pw@db.example.com/app?{query}")).unwrap();
+            assert_eq!((database.server_tls.mode, database.settings.len()), (mode, 0), "{query}");
+        }
+        let tls = read("postgres://h/d?channel_binding=require&sslrootcert=system").unwrap().server_tls;
+        assert_eq!((tls.channel_binding, tls.ca), (ChannelBinding::Require, Some(Roots::System)));
+        let login = read("postgres://admin@server:p@ss@server.example.com/d").unwrap().login;
+        assert_eq!(login, Some(("admin@server".into(), Password::Plain("p@ss".into()))));
+    }
+
+    #[test]
+    fn several_hosts_have_their_own_ports_and_a_target() {
+        assert_eq!(hosts("postgres://u:p@a:1,[::1]:2,c/d"), ["a:1", "[::1]:2", "c:5432"]);
+        assert_eq!(hosts("postgres://u:p@/d?port=1,2&host=a,%2Ftmp"), ["a:1", "/tmp:2"]);
+        assert_eq!(hosts("postgres://u:p@:6000/d?host=/tmp"), ["/tmp:6000"]);
+        assert_eq!(read("postgres://a,b/d").unwrap().target, Target::Primary);
+        assert_eq!(read("postgres://a,b/d?target_session_attrs=read-only").unwrap().target, Target::Standby);
+    }
+
+    #[test]
+    fn options_become_the_sessions_defaults() {
+        let settings = read("postgres://h/d?options=-c%20Search_Path%3Da,b&application_name=x").unwrap().settings;
+        assert_eq!(settings, [("application_name".into(), "x".into()), ("search_path".into(), "a,b".into())]);
+    }
+
+    #[test]
+    fn a_safeguard_that_cannot_be_kept_is_refused_by_name() {
+        for key in ["sslcrl", "require_auth", "gssencmode", "sslpassword", "requirepeer", "sslmode", "replication"] {
+            let error = read(&format!("postgres://h/d?{key}=required")).unwrap_err();
+            assert!(error.starts_with(&format!("the URL's `{key}`")), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_password_with_an_unescaped_delimiter_is_refused_and_not_shown() {
+        for password in ["12/hunter", "12?hunter", "12#hunter", "hunter/2", "12?hunter=2"] {
+            let error = read(&format!("postgres://u:{password}@h/d")).unwrap_err();
+            assert!(error.contains("%2F") && !error.contains("hunter"), "{error}");
+        }
     }
 }
