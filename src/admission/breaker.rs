@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-const RAMP: Duration = Duration::from_secs(2);
+pub const RAMP: Duration = Duration::from_secs(2);
 /// Trouble during the ramp reopens the breaker this much sooner.
 const RELAPSE_AFTER: Duration = Duration::from_secs(1);
 
@@ -14,6 +14,11 @@ pub enum Trouble {
     Down,
     Silent,
     Slow,
+    /// An operator has opened it.
+    Forced,
+    /// For longer than `failover_wait`, no host has been of the kind wanted, or two have claimed to be the primary.
+    NoHost,
+    TwoPrimaries,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +38,8 @@ pub struct Breaker {
     slow_since: Option<Instant>,
     /// Statements that began before this are no evidence: they would reopen the breaker that they opened.
     evidence_from: Instant,
+    /// Whether an operator holds it open or closed.
+    forced_open: Option<bool>,
 }
 
 impl Breaker {
@@ -44,6 +51,7 @@ impl Breaker {
             unhealthy: None,
             slow_since: None,
             evidence_from: now,
+            forced_open: None,
         }
     }
 
@@ -59,6 +67,27 @@ impl Breaker {
         self.evidence_from
     }
 
+    pub fn forced_open(&self) -> Option<bool> {
+        self.forced_open
+    }
+
+    /// Holds it open or closed. When it is let go from open, traffic ramps up.
+    pub fn force(&mut self, is_open: Option<bool>, now: Instant) {
+        match (std::mem::replace(&mut self.forced_open, is_open), is_open) {
+            (_, Some(true)) => self.enter(BreakerState::Open(Trouble::Forced), now),
+            (_, Some(false)) => self.enter(BreakerState::Closed, now),
+            (Some(true), None) => self.half_open(now),
+            (_, None) => {}
+        }
+    }
+
+    /// Forgets all trouble, but not what an operator has asked for.
+    pub fn start_afresh(&mut self, now: Instant) {
+        let forced_open = self.forced_open;
+        *self = Self::new(self.trip_after, now);
+        self.force(forced_open, now);
+    }
+
     /// The server has been down or silent since `since`.
     pub fn check_failed(&mut self, trouble: Trouble, since: Instant) {
         self.unhealthy = Some((trouble, self.unhealthy.map_or(since, |(_, earlier)| earlier.min(since))));
@@ -69,11 +98,14 @@ impl Breaker {
         let (BreakerState::Open(trouble), Some(trip_after)) = (self.state, self.trip_after) else { return };
         // A slow server passes checks, so it is given a rest, and time to finish what it is running.
         let rest = if self.slow_since.is_some() { trip_after } else { trip_after.min(RELAPSE_AFTER) };
-        if trouble != Trouble::Slow || now >= self.entered + rest {
-            self.slow_since = None;
-            self.evidence_from = now;
-            self.enter(BreakerState::HalfOpen, now);
+        if trouble != Trouble::Forced && (trouble != Trouble::Slow || now >= self.entered + rest) {
+            self.half_open(now);
         }
+    }
+
+    fn half_open(&mut self, now: Instant) {
+        (self.slow_since, self.evidence_from) = (None, now);
+        self.enter(if self.trip_after.is_some() { BreakerState::HalfOpen } else { BreakerState::Closed }, now);
     }
 
     pub fn sample(&mut self, is_slow: bool, now: Instant) {
@@ -81,7 +113,7 @@ impl Breaker {
     }
 
     pub fn tick(&mut self, now: Instant) {
-        let Some(trip_after) = self.trip_after else { return };
+        let (Some(trip_after), None) = (self.trip_after, self.forced_open) else { return };
         let patience = match self.state {
             BreakerState::Open(_) => return,
             BreakerState::Closed => trip_after,
@@ -171,6 +203,18 @@ mod tests {
             states.push(scene.after(1000));
         }
         assert_eq!(states[3..], [&[Closed][..], &[Open(Trouble::Slow); 6], &[HalfOpen]].concat());
+    }
+
+    #[test]
+    fn a_forced_breaker_ignores_the_server_until_it_is_let_go() {
+        let mut scene = Scene::opened();
+        scene.0.force(Some(false), scene.1);
+        assert_eq!(scene.after(60_000), Closed);
+        scene.0.force(Some(true), scene.1);
+        scene.0.check_passed(scene.1);
+        assert_eq!(scene.after(60_000), Open(Trouble::Forced));
+        scene.0.force(None, scene.1);
+        assert_eq!([scene.after(0), scene.after(2000)], [HalfOpen, Closed]);
     }
 
     #[test]

@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use crate::backend::{Backend, Failure, Login, MAX_OWN_REPLY};
 use crate::protocol::frame::Message;
 use crate::protocol::{PgError, Reported, backend};
-use crate::server::Server;
+use crate::server::{Place, Service};
 use crate::session::{Mailbox, Signals};
 use crate::sql::quote;
 
@@ -46,10 +46,10 @@ pub struct Hub {
 }
 
 impl Hub {
-    pub fn start(server: Arc<Server>, jitter: Duration) -> Self {
+    pub fn start(service: Arc<Service>, jitter: Duration) -> Self {
         let (orders, received) = mpsc::unbounded_channel();
         let listeners = Arc::<Listeners>::default();
-        tokio::spawn(Connection { server, jitter, listeners: listeners.clone(), backend: None }.serve(received));
+        tokio::spawn(Connection { service, jitter, listeners: listeners.clone(), backend: None }.serve(received));
         Self { listeners, orders }
     }
 
@@ -89,18 +89,21 @@ impl Hub {
 }
 
 struct Connection {
-    server: Arc<Server>,
+    service: Arc<Service>,
     jitter: Duration,
     listeners: Arc<Listeners>,
-    backend: Option<Backend>,
+    backend: Option<(Backend, Place)>,
 }
 
 impl Connection {
     async fn serve(mut self, mut orders: mpsc::UnboundedReceiver<Order>) {
         loop {
             let mut batch = Vec::new();
+            if let Some(reason) = self.backend.as_ref().and_then(|(_, place)| place.must_go()) {
+                self.lose(&std::io::Error::other(reason).into());
+            }
             let is_unused = self.listeners.lock().is_empty();
-            let Some(backend) = &mut self.backend else {
+            let Some((backend, _)) = &mut self.backend else {
                 if orders.recv_many(&mut batch, MAX_BATCH).await == 0 {
                     return;
                 }
@@ -117,8 +120,8 @@ impl Connection {
                     Ok(_) => {}
                     Err(error) => self.lose(&error.into()),
                 },
-                () = sleep(IDLE_TIMEOUT), if is_unused => {
-                    if let Some(backend) = self.backend.take() {
+                () = sleep(IDLE_TIMEOUT) => {
+                    if let Some((backend, _place)) = self.backend.take_if(|_| is_unused) {
                         backend.close(true).await;
                     }
                 }
@@ -169,10 +172,9 @@ impl Connection {
                 ("client_encoding", b"SQL_ASCII"),
                 ("idle_session_timeout", b"0"),
             ];
-            self.server.pace_connect(0).await;
-            self.backend = Some(self.server.connect(&login, &parameters).await?);
+            self.backend = Some(self.service.open_listener(&login, &parameters).await?);
         }
-        let Some(backend) = &mut self.backend else { return Ok(None) };
+        let Some((backend, _)) = &mut self.backend else { return Ok(None) };
         let outcome = timeout(QUERY_TIMEOUT, backend.run(sql)).await??;
         outcome.notifications.iter().for_each(|notification| self.dispatch(notification));
         Ok(outcome.error)
@@ -198,8 +200,9 @@ impl Connection {
     }
 
     fn lose(&mut self, failure: &Failure) {
-        if self.backend.take().is_some() {
-            tracing::warn!(server = %self.server.config.address, %failure, "lost the LISTEN connection");
+        if let Some((backend, place)) = self.backend.take() {
+            tracing::warn!(server = %self.service.server.name, %failure, "lost the LISTEN connection");
+            tokio::spawn(async move { (backend.close(false).await, place) });
         }
         for mailbox in self.listeners.lock().drain().flat_map(|(_, of_channel)| of_channel.into_values()) {
             mailbox.raise(Signals::MISSED_NOTIFICATIONS);

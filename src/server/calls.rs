@@ -24,6 +24,8 @@ pub struct Calls {
     /// Statements that were running at the last sample.
     active: AtomicUsize,
     is_suspect: AtomicBool,
+    /// Leases that are open, where hosts are balanced.
+    load: AtomicUsize,
     /// The least time that a statement has taken lately, which is mostly the way there and back.
     quickest: AtomicU64,
 }
@@ -32,6 +34,7 @@ pub struct Calls {
 pub struct Meter {
     calls: Arc<Calls>,
     pid: i32,
+    adds_to_load: bool,
     /// When the running statement began.
     began: AtomicU64,
     /// Time spent on the lease's earlier statements, or `NEVER` if some of it was spent waiting for the client.
@@ -43,7 +46,7 @@ pub struct Meter {
 
 impl Calls {
     pub fn new(slow_call: Option<Duration>, origin: Instant) -> Self {
-        let (meters, evidence_from, fast, slow, active, is_suspect) = Default::default();
+        let (meters, evidence_from, fast, slow, active, is_suspect, load) = Default::default();
         let (votes, slow_call) =
             (Mutex::new(Votes::new(slow_call.is_none(), origin)), slow_call.map(|limit| limit.as_micros() as u64));
         Self {
@@ -56,6 +59,7 @@ impl Calls {
             slow,
             active,
             is_suspect,
+            load,
             quickest: AtomicU64::new(NEVER),
         }
     }
@@ -65,15 +69,16 @@ impl Calls {
         at.saturating_duration_since(self.origin).as_micros() as u64
     }
 
-    pub fn meter(self: &Arc<Self>, pid: i32) -> Arc<Meter> {
+    pub fn meter(self: &Arc<Self>, pid: i32, adds_to_load: bool) -> Arc<Meter> {
         let [began, spent, leased, slow_after] = [NEVER, 0, 0, NEVER].map(AtomicU64::new);
-        let meter = Arc::new(Meter { calls: self.clone(), pid, began, spent, leased, slow_after });
+        let meter = Arc::new(Meter { calls: self.clone(), pid, adds_to_load, began, spent, leased, slow_after });
         self.meters.lock().push(Arc::downgrade(&meter));
         meter
     }
 
-    pub fn active(&self) -> usize {
-        self.active.load(Relaxed)
+    #[inline]
+    pub fn load(&self) -> usize {
+        self.load.load(Relaxed)
     }
 
     fn working(&self) -> Vec<Arc<Meter>> {
@@ -133,6 +138,18 @@ impl Calls {
 }
 
 impl Meter {
+    /// About how many of our statements its host is running.
+    #[inline]
+    pub fn active(&self) -> usize {
+        self.calls.active.load(Relaxed)
+    }
+
+    /// How many leases its host has, where hosts are balanced.
+    #[inline]
+    pub fn load(&self) -> usize {
+        self.calls.load()
+    }
+
     /// How much of any statement's time is the server's distance, as far as batching makes allowance for it.
     #[inline]
     pub fn round_trip(&self) -> Duration {
@@ -142,6 +159,9 @@ impl Meter {
 
     #[inline]
     pub fn open(&self, slow_after: Option<Duration>, now: Instant) {
+        if self.adds_to_load {
+            self.calls.load.fetch_add(1, Relaxed);
+        }
         self.spent.store(0, Relaxed);
         self.leased.store(self.calls.micros(now), Relaxed);
         self.slow_after.store(slow_after.map_or(NEVER, |limit| limit.as_micros() as u64), Relaxed);
@@ -201,6 +221,9 @@ impl Meter {
     /// Ends the timing of a lease. Returns the time that the server spent on it, if that is known.
     #[inline]
     pub fn close(&self, was_cut_short: bool) -> Option<Duration> {
+        if self.adds_to_load {
+            self.calls.load.fetch_sub(1, Relaxed);
+        }
         match self.judge_lease(0) {
             Some(is_slow) if self.calls.slow_call.is_none() && (is_slow || !was_cut_short) => {
                 self.calls.vote(is_slow, 1)

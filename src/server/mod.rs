@@ -1,121 +1,139 @@
-//! One PostgreSQL host: its health and breaker, the pace of connects to it, and the service connections.
+//! A database entry's server: one host or several, their health and budgets, and the service connections.
+//!
+//! With one host and `target: any`, all work goes there and nothing is asked of it but its health. Otherwise the
+//! hosts are asked what they are, `choice` picks among them, and `steering` carries that out. In a fleet, `shares`
+//! decides each host's budget and `fleet` carries that out.
 
 mod budget;
 mod calls;
 mod checkers;
+mod choice;
+mod fleet;
+mod host;
+mod lag;
+mod link;
 mod monitor;
+mod place;
+mod questions;
+mod registry;
 mod service;
+mod shares;
+mod status;
+mod steering;
+mod turn;
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-pub use budget::{Budget, Place};
 pub use calls::Meter;
-use checkers::Checkers;
-use metrics::{Counter, counter};
-use parking_lot::Mutex;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use host::Host;
+use link::Link;
+pub use place::Place;
+use place::Purpose;
+pub use registry::{ServerConfig, Servers};
 pub use service::{Identity, Service};
+pub use status::HostStatus;
+use steering::Steering;
+pub use turn::Turn;
 
-use crate::admission::{Backoff, Breaker, BreakerState, Gate, RetryBudget, Trouble};
+use crate::admission::Trouble;
 use crate::backend::{Backend, Failure, Login};
-use crate::config::{BackoffConfig, BreakerConfig, ConnectsConfig, Database};
-use crate::net::Address;
-use crate::protocol::startup::FIRST_PID;
+use crate::config::Target;
 
-/// A server that takes longer than this over a health check or a login is not well.
-const SLOW_CHECK: Duration = Duration::from_secs(1);
-
-/// The settings that belong to a server. Databases that agree on them share it; those that do not still share
-/// its budget.
-#[derive(Clone, PartialEq)]
-pub struct ServerConfig {
-    pub address: Address,
-    breaker: BreakerConfig,
-    connects: ConnectsConfig,
-    backoff: BackoffConfig,
-    retry_budget: f64,
-}
-
-impl From<&Database> for ServerConfig {
-    fn from(database: &Database) -> Self {
-        Self {
-            address: Address::new(&database.host, database.port).with_tls(&database.server_tls),
-            breaker: database.breaker.clone(),
-            connects: database.admission.connects.clone(),
-            backoff: database.admission.backoff.clone(),
-            retry_budget: database.admission.retry_budget,
-        }
-    }
-}
+/// How long a service connection waits for a host to be chosen, or for a share of it, after the start-up jitter.
+const HOST_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Server {
     pub config: ServerConfig,
-    /// In metrics and logs.
-    name: String,
-    pub budget: Arc<Budget>,
-    /// It is another pgsluice, to judge by the pids that it gives out.
-    is_pooler: AtomicBool,
-    connects: Option<Gate>,
-    retries: Mutex<RetryBudget>,
-    breaker: Mutex<Breaker>,
-    /// The breaker is closed. Spares the hot path the lock.
-    is_closed: AtomicBool,
+    /// Its hosts' addresses.
+    pub name: String,
+    links: Vec<Link>,
+    steering: Option<Steering>,
     /// Work has arrived since the monitor last looked.
     is_busy: AtomicBool,
-    calls: Arc<calls::Calls>,
-    checkers: Checkers,
-    connected: Counter,
-    connect_failures: Counter,
-    connect_retries: Counter,
 }
 
 impl Server {
-    pub fn start(config: ServerConfig, name: String, budget: Arc<Budget>) -> Arc<Self> {
-        let now = Instant::now();
-        let labels = [("server", name.clone())];
-        let server = Arc::new(Self {
-            connects: config.connects.bucket().map(|rate| Gate::new("admission.connects", &name, rate, usize::MAX)),
-            retries: Mutex::new(RetryBudget::new(config.retry_budget, now)),
-            breaker: Mutex::new(Breaker::new(config.breaker.enabled.then_some(config.breaker.trip_after), now)),
-            is_closed: AtomicBool::new(true),
-            is_busy: AtomicBool::new(false),
-            is_pooler: AtomicBool::new(false),
-            budget,
-            calls: Arc::new(calls::Calls::new(config.breaker.slow_call.0, now)),
-            checkers: Checkers::default(),
-            connected: counter!("pgsluice_connects_total", &labels),
-            connect_failures: counter!("pgsluice_connect_failures_total", &labels),
-            connect_retries: counter!("pgsluice_connect_retries_total", &labels),
-            config,
-            name,
-        });
-        tokio::spawn(monitor::watch(server.clone()));
+    fn start(config: ServerConfig, hosts: Vec<Arc<Host>>) -> Arc<Self> {
+        let name = hosts.iter().map(|host| &*host.name).collect::<Vec<_>>().join(",");
+        let steering = (hosts.len() > 1 || config.target != Target::Any).then(|| Steering::new(&config, &name));
+        let links = hosts.into_iter().enumerate().map(|(index, host)| Link::new(index, host, steering.is_none()));
+        let server = Arc::new(Self { links: links.collect(), config, name, steering, is_busy: false.into() });
+        monitor::start(&server);
         server
     }
 
-    /// How much of each pool may be in use, or why none may.
+    fn wanted(&self) -> impl Iterator<Item = &Link> {
+        self.links.iter().filter(|link| link.is_wanted())
+    }
+
+    /// The host for service connections and LISTEN: the primary, if it is in use.
+    fn lead(&self) -> Option<usize> {
+        (0..self.links.len())
+            .filter(|host| self.links[*host].is_wanted())
+            .min_by_key(|host| self.links[*host].is_standby())
+    }
+
+    fn ready_host(&self) -> Option<usize> {
+        self.lead().filter(|host| self.links[*host].host.fleet.is_ready())
+    }
+
+    fn is_always_asked(&self, link: &Link) -> bool {
+        self.steering.is_some() || link.host.fleet.is_on()
+    }
+
+    async fn await_host(&self, login: &Arc<Login>) -> Result<usize, Failure> {
+        let mut deadline = None;
+        loop {
+            if let Some(host) = self.ready_host() {
+                return Ok(host);
+            }
+            if self.steering.as_ref().is_none_or(Steering::is_informed)
+                && let Some(refusal) = self.links.iter().find_map(|link| link.checkers.refusal_of(login))
+            {
+                return Err(refusal.into());
+            }
+            self.links[0].host.fleet.await_start().await;
+            if Instant::now() >= *deadline.get_or_insert_with(|| Instant::now() + HOST_WAIT) {
+                return Err(io::Error::other(format!("none of {} can be used", self.name)).into());
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+
+    /// How much of each pool may be in use, or why none may. It is nothing while clients are held for a host.
     #[inline]
     pub fn share(&self, now: Instant) -> Result<f64, Trouble> {
-        if self.is_closed.load(Relaxed) {
-            return Ok(1.0);
+        match &self.steering {
+            None => self.links[0].host.share(now),
+            Some(steering) => steering.share(&self.links, now),
         }
-        let breaker = self.breaker.lock();
-        match breaker.state() {
-            BreakerState::Open(trouble) => Err(trouble),
-            _ => Ok(breaker.share(now)),
-        }
+    }
+
+    /// Whether there is no host for work to go to.
+    #[inline]
+    pub fn lacks_host(&self) -> bool {
+        self.wanted().next().is_none()
     }
 
     /// False while the server is down, silent, or behind an open breaker.
     pub fn is_available(&self) -> bool {
-        let breaker = self.breaker.lock();
-        breaker.is_healthy() && !matches!(breaker.state(), BreakerState::Open(_))
+        self.wanted().any(|link| link.host.is_answering() && !link.host.is_tripped())
     }
 
     /// False while the server is down or silent.
     pub fn is_answering(&self) -> bool {
-        self.breaker.lock().is_healthy()
+        self.wanted().any(|link| link.host.is_answering())
+    }
+
+    /// What the server said before this may be untrue: it has been promoted, restarted or replaced since.
+    pub fn changed_at(&self) -> Instant {
+        let changes = self.links.iter().filter(|link| link.is_wanted() || self.is_balanced()).map(Link::changed_at);
+        changes.max().unwrap_or_else(|| self.links[0].changed_at())
     }
 
     /// Keeps health checks going.
@@ -126,94 +144,110 @@ impl Server {
         }
     }
 
-    pub fn meter(&self, backend: &Backend) -> Arc<Meter> {
-        self.calls.meter(backend.canceller.key.pid)
+    pub fn meter(&self, backend: &Backend, place: &Place) -> Arc<Meter> {
+        self.links[place.host].host.calls.meter(backend.canceller.key.pid, self.is_balanced())
     }
 
-    /// About how many of our statements it is running.
+    /// Whether several hosts may be in use at once, so that `Meter::load` is worth comparing.
     #[inline]
-    pub fn active(&self) -> usize {
-        self.calls.active()
+    pub fn is_balanced(&self) -> bool {
+        self.links.len() > 1 && self.config.target != Target::Primary
     }
 
     pub fn is_pooler(&self) -> bool {
-        self.is_pooler.load(Relaxed)
+        self.links.iter().any(|link| link.host.is_pooler.load(Relaxed))
     }
 
-    fn backoff(&self, attempt: u32) -> Duration {
-        Backoff::from(&self.config.backoff).delay(attempt, rand::random())
+    /// How many instances share the rates of transactions.
+    #[inline]
+    pub fn instances(&self) -> usize {
+        self.links[0].host.fleet.crew.size()
     }
 
-    /// Waits until a connect may be tried, after so many have failed in a row.
+    pub fn shares_a_host_with(&self, other: &Self) -> bool {
+        self.links.iter().any(|link| other.links.iter().any(|theirs| Arc::ptr_eq(link.budget(), theirs.budget())))
+    }
+
+    /// Whether the backends of another server can be in this one's way.
+    pub fn competes_with(&self, other: &Self) -> bool {
+        self.wanted().any(|link| other.wanted().any(|theirs| Arc::ptr_eq(link.budget(), theirs.budget())))
+    }
+
+    /// Whether idle backends should be looked over now, since a fleet needs some of their seats.
+    pub fn is_pressed(&self) -> bool {
+        self.links.iter().any(|link| link.budget().is_pressed())
+    }
+
+    /// How many backends of this login were cut off, and may still be running on the hosts in use.
+    pub fn ghosts_of(&self, login: &Login) -> usize {
+        self.wanted().map(|link| link.tethers.ghosts_of(login)).sum()
+    }
+
+    /// Whether another backend could be opened, now or once a fleet's newcomers have settled.
+    pub fn may_grow(&self) -> bool {
+        self.wanted().any(|link| link.budget().has_room() || link.host.fleet.is_settling())
+    }
+
+    /// A place for a pool's backend, on the least loaded host that has room.
+    pub fn try_place(&self) -> Option<Place> {
+        let mut links: Vec<_> = self.wanted().collect();
+        links.sort_by_cached_key(|link| {
+            (link.host.has_just_failed_a_connect(), link.host.calls.load() + link.tethers.places())
+        });
+        links.into_iter().find_map(|link| Some(link.place(Purpose::Backend, link.budget().try_take()?)))
+    }
+
+    /// Takes over the place of a backend that has closed, if it is on a host in use.
+    pub fn inherit(&self, place: Place) -> Option<Place> {
+        let seat = place.into_seat().filter(|seat| !seat.is_void())?;
+        Some(self.wanted().find(|link| Arc::ptr_eq(link.budget(), &seat.budget))?.place(Purpose::Backend, seat))
+    }
+
+    /// Waits before a service connection is tried again, after so many have failed in a row.
     pub async fn pace_connect(&self, failures: u32) {
-        if let Some(attempt) = failures.checked_sub(1) {
-            tokio::time::sleep(self.backoff(attempt)).await;
-            let start = self.retries.lock().book_retry(Instant::now());
-            tokio::time::sleep_until(start.into()).await;
-            self.connect_retries.increment(1);
-        } else {
-            self.retries.lock().first_try();
-        }
-        if let Some(gate) = &self.connects {
-            // Pools bound the number of connects that wait, and their clients have deadlines of their own.
-            while gate.pass(Instant::now() + Duration::from_secs(3600)).await.is_err() {}
-        }
+        self.links[self.lead().unwrap_or(0)].host.pace_connect(failures).await;
     }
 
-    /// Connects now; `pace_connect` comes first.
-    pub async fn connect(&self, login: &Login, parameters: &[(&str, &[u8])]) -> Result<Backend, Failure> {
-        let connected = self.observe(Backend::connect(&self.config.address, login, parameters)).await;
-        match &connected {
-            Ok(backend) => {
-                self.connected.increment(1);
-                self.is_pooler.store(backend.canceller.key.pid >= FIRST_PID, Relaxed);
-            }
-            Err(failure) => {
-                self.connect_failures.increment(1);
-                tracing::debug!(server = %self.config.address, user = ?login.user, %failure, "connect failed");
-            }
-        }
-        connected
+    /// Waits until a connect may be tried in this place. Failures on another host do not count against it.
+    pub async fn pace(&self, place: &Place, failures: u32) {
+        let link = &self.links[place.host];
+        let failures = if self.steering.is_none() || link.host.has_just_failed_a_connect() { failures } else { 0 };
+        _ = link.while_wanted(link.host.pace_connect(failures).map(Ok)).await;
     }
 
-    /// Logs in and out with a client's password. Neither the pace of connects nor the breaker hears of it.
+    /// Connects now; `pace` comes first.
+    pub async fn connect(
+        &self,
+        place: &mut Place,
+        login: &Arc<Login>,
+        parameters: &[(&str, &[u8])],
+    ) -> Result<Backend, Failure> {
+        let (host, link) = (place.host, &self.links[place.host]);
+        let backend = link.while_wanted(link.connect(place, login, parameters)).await?;
+        if let Some(steering) = self.steering.as_ref().filter(|_| self.config.target == Target::Primary)
+            && link::is_in_hot_standby(&backend)
+        {
+            steering.doubt(&self.links, host);
+            return Err(io::Error::other(format!("{} has become a standby", link.host.address)).into());
+        }
+        Ok(backend)
+    }
+
+    /// Puts a client's password to the server, unpaced and unknown to the breaker. Until a host has been chosen,
+    /// whichever answers first decides.
     pub async fn try_login(&self, login: &Login) -> Result<(), Failure> {
-        let _place = self.budget.take();
-        Backend::connect(&self.config.address, login, &[]).await?.close(true).await;
-        Ok(())
-    }
-
-    /// Runs something that a healthy server answers quickly, and tells the breaker how it went.
-    async fn observe<T>(&self, exchange: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-        let start = Instant::now();
-        let mut exchange = std::pin::pin!(exchange);
-        let (result, is_late) = match tokio::time::timeout(SLOW_CHECK, &mut exchange).await {
-            Ok(result) => (result, false),
-            Err(_) => {
-                self.check_failed(Trouble::Silent, start, &"no answer within a second");
-                (exchange.await, true)
-            }
-        };
-        match &result {
-            _ if is_late => {}
-            Err(failure) if failure.is_outage() => self.check_failed(Trouble::Down, Instant::now(), failure),
-            Err(Failure::Io(_)) => {}
-            _ => {
-                let mut breaker = self.breaker.lock();
-                if !breaker.is_healthy() {
-                    tracing::info!(server = %self.config.address, "the server answers again");
-                }
-                breaker.check_passed(Instant::now());
+        let lead = self.lead();
+        let links = self.links.iter().enumerate().filter(|(host, _)| lead.is_none_or(|lead| lead == *host));
+        let mut tries = FuturesUnordered::from_iter(links.map(|(_, link)| async move {
+            let _place = link.reserve(Purpose::Service).await?;
+            Backend::connect(&link.host.address, login, &[]).await?.close(true).await;
+            Ok(())
+        }));
+        loop {
+            match tries.next().await.unwrap_or_else(|| Err(io::Error::other("there is no host").into())) {
+                Err::<_, Failure>(failure) if failure.refusal().is_none() && !tries.is_empty() => {}
+                decided => return decided,
             }
         }
-        result
-    }
-
-    fn check_failed(&self, trouble: Trouble, since: Instant, cause: &dyn std::fmt::Display) {
-        let mut breaker = self.breaker.lock();
-        if breaker.is_healthy() {
-            tracing::warn!(server = %self.config.address, %cause, "the server is not answering");
-        }
-        breaker.check_failed(trouble, since);
     }
 }

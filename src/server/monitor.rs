@@ -1,78 +1,169 @@
-//! Drives a server's breaker: samples statements, checks health while there is work, and probes while it is open.
+//! Keeps asking each of a server's hosts how it is and what it is, each in a task of its own, so that one that is
+//! silent delays no other. The tasks end with the server.
 
-use std::sync::Arc;
+use std::net::IpAddr;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use metrics::{counter, gauge};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
-use super::Server;
-use crate::admission::BreakerState;
+use super::choice::Report;
+use super::link::Link;
+use super::{Identity, Server, Service, questions};
+use crate::backend::{Failure, Login};
 
 const TICK: Duration = Duration::from_millis(100);
 const CHECK_EVERY: Duration = Duration::from_millis(500);
+/// Where roles or shares depend on the answer, and where clients are being held for it.
+const ASK_EVERY: Duration = Duration::from_millis(250);
+const SEARCH_EVERY: Duration = Duration::from_millis(100);
 /// Checks stop this long after the last work, so that an unused database is left alone.
 const QUIET_AFTER: Duration = Duration::from_secs(10);
+/// A standby is watched for a promotion for as long as its greetings are kept.
+const STANDBY_QUIET_AFTER: Duration = Duration::from_secs(60);
+/// Statements on a host that says nothing are ended after `trip_after`, but no sooner than this.
+const LEAST_MUTE: Duration = Duration::from_secs(2);
+/// With no other host to go to, they are given longer.
+const MUTE_ALONE: Duration = Duration::from_secs(60);
+const RESOLVE_EVERY: Duration = Duration::from_secs(1);
 
-pub async fn watch(server: Arc<Server>) {
-    tokio::join!(drive_breaker(&server), check_health(&server));
-}
-
-async fn drive_breaker(server: &Server) {
-    let address = &server.name;
-    let labels = [("server", address.clone())];
-    let (state_gauge, trips) =
-        (gauge!("pgsluice_breaker_state", &labels), counter!("pgsluice_breaker_trips_total", &labels));
-    let up = gauge!("pgsluice_server_up", &labels);
-    up.set(1);
-    let mut before = BreakerState::Closed;
-    loop {
-        sleep(TICK).await;
-        let now = Instant::now();
-        let mut breaker = server.breaker.lock();
-        if let Some(is_slow) = server.calls.sample(now, breaker.evidence_from()) {
-            breaker.sample(is_slow, now);
-        }
-        breaker.tick(now);
-        up.set(u8::from(breaker.is_healthy()));
-        let state = breaker.state();
-        server.is_closed.store(state == BreakerState::Closed, Relaxed);
-        if std::mem::replace(&mut before, state) == state {
-            continue;
-        }
-        match state {
-            BreakerState::Closed => {
-                state_gauge.set(0);
-                tracing::info!(server = %address, "breaker closed");
-            }
-            BreakerState::HalfOpen => {
-                state_gauge.set(1);
-                tracing::info!(server = %address, "breaker half-open: ramping up");
-            }
-            BreakerState::Open(trouble) => {
-                state_gauge.set(2);
-                trips.increment(1);
-                tracing::warn!(server = %address, ?trouble, "breaker opened");
-            }
+pub fn start(server: &Arc<Server>) {
+    tokio::spawn(every(TICK, Arc::downgrade(server), tick));
+    for (host, link) in server.links.iter().enumerate() {
+        tokio::spawn(Checks { host, ..Checks::default() }.run(Arc::downgrade(server)));
+        let name = &link.host.config.host.name;
+        if name.parse::<IpAddr>().is_err() && !name.starts_with('/') {
+            tokio::spawn(follow_name(Arc::downgrade(server), host));
         }
     }
 }
 
-async fn check_health(server: &Server) {
-    let (mut last_work, mut failures) = (None, 0_u32);
-    loop {
-        sleep(failures.checked_sub(1).map_or(CHECK_EVERY, |attempt| server.backoff(attempt))).await;
-        if server.is_busy.swap(false, Relaxed) {
-            last_work = Some(Instant::now());
+/// Until the owner is dropped.
+pub async fn every<T>(period: Duration, owner: Weak<T>, tick: impl Fn(&T, Instant)) {
+    while owner.upgrade().map(|owner| tick(&owner, Instant::now())).is_some() {
+        sleep(period).await;
+    }
+}
+
+fn tick(server: &Server, now: Instant) {
+    server.steering.iter().for_each(|steering| steering.tick(&server.links, now));
+    for link in &server.links {
+        let least = if server.steering.is_some() { LEAST_MUTE } else { MUTE_ALONE };
+        if link.host.mute_for(now) >= link.host.config.breaker.trip_after.max(least)
+            && let cut @ 1.. = link.tethers.cut("its host has stopped answering")
+        {
+            tracing::warn!(server = %link.host.name, cut, "gave up the connections to a host that says nothing");
         }
-        let is_wanted = !server.is_available() || last_work.is_some_and(|at| at.elapsed() < QUIET_AFTER);
-        match server.checkers.latest() {
-            Some((service, login)) if is_wanted => service.check_health(&login).await,
+        link.tethers.expire_ghosts(now);
+    }
+}
+
+async fn follow_name(server: Weak<Server>, host: usize) {
+    while let Some(server) = server.upgrade() {
+        let link = &server.links[host];
+        if !link.tethers.is_empty()
+            && let Ok(addresses) = link.host.address.resolve().await
+            && !addresses.is_empty()
+            // What is under way may finish, unless the old address has fallen silent.
+            && let moved @ 1.. = link.tethers.keep_only(&addresses, !link.host.is_answering())
+        {
+            tracing::info!(server = %link.host.name, ?addresses, moved, "the host's name has new addresses");
+            link.note_change();
+        }
+        drop(server);
+        sleep(RESOLVE_EVERY).await;
+    }
+}
+
+#[derive(Default)]
+struct Checks {
+    host: usize,
+    last_work: Option<Instant>,
+    failures: u32,
+    has_told_history: bool,
+    has_complained: bool,
+}
+
+impl Checks {
+    async fn run(mut self, server: Weak<Server>) {
+        while let Some(server) = server.upgrade() {
+            let link = &server.links[self.host];
+            let has_passed = self.check(&server, link).await;
+            if has_passed && self.failures > 0 {
+                link.note_change();
+            }
+            self.failures = if has_passed { 0 } else { self.failures.saturating_add(1) };
+            let pause = match self.failures.checked_sub(1) {
+                Some(attempt) => link.host.backoff(attempt),
+                None if server.lead().is_none() && link.checkers.latest(true).is_some() => SEARCH_EVERY,
+                None if server.is_always_asked(link) => ASK_EVERY.mul_f64(0.8 + 0.2 * rand::random::<f64>()),
+                None => CHECK_EVERY,
+            };
+            let wake = link.wake.clone();
+            drop(server);
+            _ = timeout(pause, wake.notified()).await;
+        }
+    }
+
+    /// False if the next check is a retry.
+    async fn check(&mut self, server: &Server, link: &Link) -> bool {
+        let is_available = || link.host.is_answering() && !link.host.is_tripped();
+        if server.is_busy.swap(false, Relaxed) {
+            self.last_work = Some(Instant::now());
+        }
+        if !link.host.fleet.is_on() {
+            link.host.fleet.leave().await;
+        }
+        let quiet_after = if link.is_standby() { STANDBY_QUIET_AFTER } else { QUIET_AFTER };
+        let is_always_asked = server.is_always_asked(link);
+        let is_wanted =
+            is_always_asked || !is_available() || self.last_work.is_some_and(|at| at.elapsed() < quiet_after);
+        match link.checkers.latest(is_always_asked) {
+            Some((service, login)) if is_wanted => {
+                let asked = self.ask(&service, link, &login).await;
+                if let Some(steering) = &server.steering {
+                    steering.heard(&server.links, self.host, asked.as_ref().ok().copied().flatten());
+                }
+                if is_always_asked {
+                    let failure = asked.as_ref().err().filter(|failure| !failure.is_outage());
+                    if let Some(failure) = failure.filter(|_| !self.has_complained) {
+                        tracing::warn!(server = %link.host.name, user = ?login.user, %failure, "cannot ask a host");
+                    }
+                    self.has_complained = failure.is_some();
+                    return asked.is_ok();
+                }
+            }
             // With nobody to probe as, only clients' work can show that the server is back.
-            None if server.share(Instant::now()).is_err() => server.breaker.lock().check_passed(Instant::now()),
+            None if link.host.is_tripped() => link.host.change_breaker(|breaker| breaker.check_passed(Instant::now())),
             _ => {}
         }
-        failures = if server.is_available() { 0 } else { failures.saturating_add(1) };
+        is_available()
+    }
+
+    async fn ask(
+        &mut self,
+        service: &Arc<Service>,
+        link: &Link,
+        login: &Arc<Login>,
+    ) -> Result<Option<Report>, Failure> {
+        let is_member = link.host.fleet.is_on();
+        let errand = match is_member {
+            true => link.host.fleet.attend(link, &service.anyone(link, login)).await?,
+            false => Some(service.errand_at(self.host, login, Identity::Anyone).await?),
+        };
+        let Some(mut errand) = errand else { return Ok(None) };
+        let has_asked = questions::ask_lock_waits(&mut errand, link).await? || is_member;
+        // A refusal to end a process says nothing of the host.
+        if let Err(failure @ Failure::Io(_)) = questions::ask_after_ghosts(&mut errand, link).await {
+            return Err(failure);
+        }
+        if service.server.steering.is_some() {
+            return questions::ask_role(&mut errand, &mut self.has_told_history).await;
+        }
+        if !has_asked {
+            errand.run("SELECT 1").await?;
+        }
+        Ok(None)
     }
 }

@@ -1,19 +1,25 @@
 //! A database's service connection, for health checks, the catalog and greetings.
 //!
-//! It is outside the pools, so it never waits behind clients. There is at most one; it logs in as whichever pool's
-//! user last needed it, and closes when idle.
+//! It is outside the pools, so it never waits behind clients. There is at most one to each host; it logs in as the
+//! service user, or as whichever pool's user last needed it, and closes when idle. In a fleet, the connection that
+//! holds the instance's claim does the errands that it can.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use arc_swap::ArcSwapOption;
 use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::timeout;
 
+use super::link::Link;
+use super::place::Purpose;
 use super::{Place, Server};
 use crate::backend::{Backend, Failure, Login, Outcome};
 
 const ERRAND_TIMEOUT: Duration = Duration::from_secs(5);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+/// In a fleet, a backend may be waiting for the seat.
+const IDLE_LOOK_IN_FLEET: Duration = Duration::from_millis(100);
 
 /// Who an errand must be run as.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,116 +30,204 @@ pub enum Identity {
     FreshLogin,
 }
 
-struct Connection {
-    backend: Backend,
-    login: Arc<Login>,
-    used: Instant,
-    place: Place,
-    _counted: Arc<()>,
+pub(super) struct Connection {
+    pub backend: Backend,
+    pub login: Arc<Login>,
+    pub used: Instant,
+    pub place: Place,
 }
+
+pub(super) type Slot = Mutex<Option<Connection>>;
 
 pub struct Service {
     pub server: Arc<Server>,
-    slot: Mutex<Option<Connection>>,
+    /// One for each host.
+    slots: Vec<Slot>,
+    own_login: ArcSwapOption<Login>,
 }
 
-/// The use of the service connection. Dropping it in mid-query closes the connection.
+/// The use of a service connection. Dropping it in mid-query closes the connection.
 pub struct Errand<'a> {
-    server: &'a Server,
+    link: &'a Link,
     slot: MutexGuard<'a, Option<Connection>>,
     connection: Option<Connection>,
     is_at_rest: bool,
+    /// It holds the claim on a fleet, and does not make way.
+    is_member: bool,
+}
+
+impl Connection {
+    pub fn is_usable(&mut self) -> bool {
+        self.place.retired().is_none() && self.backend.is_alive()
+    }
+
+    /// Its seat is free once the server process has gone.
+    pub async fn close(self, is_at_rest: bool) {
+        _ = timeout(ERRAND_TIMEOUT, self.backend.close(is_at_rest)).await;
+        drop(self.place);
+    }
 }
 
 impl Service {
     pub fn start(server: Arc<Server>) -> Arc<Self> {
-        let service = Arc::new(Self { server, slot: Mutex::default() });
+        let slots = server.links.iter().map(|_| Slot::default()).collect();
+        let service = Arc::new(Self { server, slots, own_login: ArcSwapOption::empty() });
         tokio::spawn(close_when_idle(Arc::downgrade(&service)));
         service
     }
 
-    /// Makes this the way that the server's health is checked.
+    /// Sets the service user, who does whatever anyone may, unless the server refuses the login.
+    pub fn serve_as(self: &Arc<Self>, login: Option<Arc<Login>>) {
+        if self.own_login.load().as_ref().map(Arc::as_ptr) != login.as_ref().map(Arc::as_ptr) {
+            login.iter().for_each(|login| self.check_as(login));
+            self.own_login.store(login);
+        }
+    }
+
+    /// Who logs in where anyone may.
+    pub(super) fn anyone(&self, link: &Link, otherwise: &Arc<Login>) -> Arc<Login> {
+        let own = self.own_login.load_full().filter(|own| link.checkers.refusal_of(own).is_none());
+        own.unwrap_or_else(|| otherwise.clone())
+    }
+
+    /// Makes this the way that the server's hosts are checked.
     pub fn check_as(self: &Arc<Self>, login: &Arc<Login>) {
-        self.server.checkers.add(self, login);
+        for link in &self.server.links {
+            if link.checkers.add(self, login) && self.server.is_always_asked(link) {
+                link.wake.notify_one();
+            }
+        }
+    }
+
+    /// Waits briefly until there is a host to ask, which may take this login to find.
+    pub async fn await_host(self: &Arc<Self>, login: &Arc<Login>) -> Result<usize, Failure> {
+        if self.server.ready_host().is_none() {
+            self.check_as(login);
+        }
+        self.server.await_host(login).await
     }
 
     pub async fn errand(self: &Arc<Self>, login: &Arc<Login>, identity: Identity) -> Result<Errand<'_>, Failure> {
-        self.open(self.slot.lock().await, login, identity).await
+        let host = self.await_host(login).await?;
+        let link = &self.server.links[host];
+        if identity == Identity::Anyone
+            && let Some(errand) = link.host.fleet.lend(link, &login.database).await
+        {
+            return Ok(errand);
+        }
+        self.errand_at(host, login, identity).await
     }
 
-    async fn open<'a>(
-        self: &'a Arc<Self>,
-        mut slot: MutexGuard<'a, Option<Connection>>,
+    pub(super) async fn errand_at(
+        self: &Arc<Self>,
+        host: usize,
         login: &Arc<Login>,
         identity: Identity,
-    ) -> Result<Errand<'a>, Failure> {
-        let mut connection = slot.take();
-        connection.take_if(|open| !open.backend.is_alive());
+    ) -> Result<Errand<'_>, Failure> {
+        let (link, mut slot) = (&self.server.links[host], self.slots[host].lock().await);
+        slot.take_if(|open| !open.is_usable());
         let is_unfit = |open: &mut Connection| match identity {
             Identity::Anyone => false,
             Identity::ThisUser => open.login.user != login.user,
             Identity::FreshLogin => true,
         };
-        if let Some(unfit) = connection.take_if(is_unfit) {
+        let mut freed = None;
+        if let Some(unfit) = slot.take_if(is_unfit) {
             let closed = async { Ok(timeout(ERRAND_TIMEOUT, unfit.backend.close(true)).await?) };
-            self.server.observe(closed).await?;
+            link.host.observe(closed).await?;
+            freed =
+                unfit.place.into_seat().filter(|seat| !seat.is_void()).map(|seat| link.place(Purpose::Service, seat));
         }
-        if connection.is_none() {
-            self.server.pace_connect(0).await;
-            let (place, _counted) = (self.server.budget.take(), self.server.budget.count_service());
-            self.check_as(login);
-            let connected = self.server.connect(login, &[]).await;
-            if connected.as_ref().is_err_and(|failure| failure.refusal().is_some()) {
-                self.server.checkers.remove_login(login);
-            }
-            connection =
-                Some(Connection { backend: connected?, login: login.clone(), used: Instant::now(), place, _counted });
+        if slot.is_none() {
+            let first = if identity == Identity::Anyone { self.anyone(link, login) } else { login.clone() };
+            *slot = Some(match self.connect(link, freed, &first).await {
+                Err(failure) if failure.refusal().is_some() && !Arc::ptr_eq(&first, login) => {
+                    self.connect(link, None, login).await?
+                }
+                connected => connected?,
+            });
         }
-        Ok(Errand { server: &self.server, slot, connection, is_at_rest: true })
+        if identity == Identity::FreshLogin && link.is_standby() {
+            self.server.note_work();
+        }
+        Ok(Errand::new(link, slot, false))
     }
 
-    /// An errand that is under way is a health check already.
-    pub(super) async fn check_health(self: &Arc<Self>, login: &Arc<Login>) {
-        if let Ok(slot) = self.slot.try_lock()
-            && let Ok(mut errand) = self.open(slot, login, Identity::Anyone).await
-        {
-            let suspects = self.server.calls.suspects();
-            let pids: Vec<_> = suspects.iter().map(i32::to_string).collect();
-            let question = format!(
-                "SELECT FROM pg_catalog.unnest('{{{}}}'::pg_catalog.int4[]) pid \
-                 WHERE pg_catalog.array_length(pg_catalog.pg_blocking_pids(pid), 1) IS NOT NULL",
-                pids.join(",")
-            );
-            let outcome = errand.run(if pids.is_empty() { "SELECT 1" } else { &question }).await;
-            if !pids.is_empty() && outcome.is_ok_and(|blocked| blocked.rows.len() * 4 >= pids.len()) {
-                self.server.calls.saw_lock_waits();
-            }
-        }
+    pub(super) async fn connect(
+        self: &Arc<Self>,
+        link: &Link,
+        place: Option<Place>,
+        login: &Arc<Login>,
+    ) -> Result<Connection, Failure> {
+        link.host.pace_connect(0).await;
+        let mut place = match place {
+            Some(place) => place,
+            None => link.reserve(Purpose::Service).await?,
+        };
+        link.checkers.add(self, login);
+        let backend = link.connect(&mut place, login, &[]).await;
+        let backend = backend.inspect_err(|failure| link.note_refusal(login, failure))?;
+        link.note_role(&backend);
+        Ok(Connection { backend, login: login.clone(), used: Instant::now(), place })
     }
 
-    /// Closes the connection, and makes no health checks here until a pool connects again.
-    pub async fn vacate(&self) {
-        let mut slot = self.slot.lock().await;
-        self.server.checkers.remove_service(self);
-        if let Some(connection) = slot.take() {
-            connection.backend.close(true).await;
-        }
+    /// A connection of its own for LISTEN, which stays for as long as it is needed.
+    pub async fn open_listener(
+        self: &Arc<Self>,
+        login: &Arc<Login>,
+        parameters: &[(&str, &[u8])],
+    ) -> Result<(Backend, Place), Failure> {
+        let link = &self.server.links[self.await_host(login).await?];
+        let (mut place, login) = (link.reserve(Purpose::Listener).await?, &self.anyone(link, login));
+        link.host.pace_connect(0).await;
+        Ok((self.server.connect(&mut place, login, parameters).await?, place))
+    }
+
+    /// Closes the connections to this database, and makes no health checks there until a pool connects again.
+    pub async fn vacate(&self, dbname: &str) {
+        let vacate = async |(link, slot): (&Link, &Slot)| {
+            link.checkers.vacate(self);
+            for slot in [slot, &link.host.fleet.slot].into_iter().filter(|_| link.host.is_answering()) {
+                let mut slot = slot.lock().await;
+                if let Some(connection) = slot.take_if(|open| open.login.database == dbname) {
+                    connection.close(true).await;
+                }
+            }
+            link.checkers.vacate(self);
+        };
+        futures_util::future::join_all(self.server.links.iter().zip(&self.slots).map(|pair| vacate(pair))).await;
     }
 }
 
 async fn close_when_idle(service: Weak<Service>) {
     while let Some(service) = service.upgrade() {
-        if let Ok(mut slot) = service.slot.try_lock()
-            && let Some(connection) = slot.take_if(|connection| connection.used.elapsed() > IDLE_TIMEOUT)
-        {
-            _ = timeout(ERRAND_TIMEOUT, connection.backend.close(true)).await;
+        let mut pause = IDLE_TIMEOUT / 4;
+        for (link, slot) in service.server.links.iter().zip(&service.slots) {
+            if link.host.fleet.is_on() {
+                pause = IDLE_LOOK_IN_FLEET;
+            }
+            let is_spare = |open: &mut Connection| {
+                open.used.elapsed() > IDLE_TIMEOUT
+                    || open.place.must_go().is_some()
+                    || (link.host.fleet.is_on() && link.budget().is_tight())
+            };
+            if let Ok(mut slot) = slot.try_lock()
+                && let Some(connection) = slot.take_if(is_spare)
+            {
+                connection.close(true).await;
+            }
         }
         drop(service);
-        tokio::time::sleep(IDLE_TIMEOUT / 4).await;
+        tokio::time::sleep(pause).await;
     }
 }
 
-impl Errand<'_> {
+impl<'a> Errand<'a> {
+    /// The slot must have a connection.
+    pub(super) fn new(link: &'a Link, mut slot: MutexGuard<'a, Option<Connection>>, is_member: bool) -> Self {
+        Self { link, connection: slot.take(), slot, is_at_rest: true, is_member }
+    }
+
     pub fn backend(&mut self) -> &mut Backend {
         &mut self.connection.as_mut().expect("an errand has a connection").backend
     }
@@ -145,32 +239,47 @@ impl Errand<'_> {
 
     pub async fn run_bound(&mut self, sql: &str, parameter: Option<&str>) -> Result<Outcome, Failure> {
         self.is_at_rest = false;
-        let (server, start) = (self.server, Instant::now());
+        let (link, start) = (self.link, Instant::now());
         let exchange = async {
             match parameter {
                 Some(parameter) => self.backend().run_bound(sql, parameter).await,
                 None => self.backend().run(sql).await,
             }
         };
-        let outcome = server.observe(async { timeout(ERRAND_TIMEOUT, exchange).await? }).await?;
+        let outcome = link.host.observe(async { timeout(ERRAND_TIMEOUT, exchange).await? }).await?;
         // Where all statements are slow, only these show how near the server is.
-        server.calls.note_exchange(start.elapsed().as_micros() as u64);
+        link.host.calls.note_exchange(start.elapsed().as_micros() as u64);
+        link.note_role(self.backend());
         self.is_at_rest = true;
         Ok(outcome)
     }
 
+    /// Takes the number of connections that the host allows to ordinary users.
+    pub fn learn_budget(&self, allowed: usize) {
+        self.link.budget().learn(allowed);
+    }
+
     pub fn into_backend(mut self) -> Option<(Backend, Place)> {
-        self.connection.take().map(|connection| (connection.backend, connection.place))
+        let Connection { backend, login, mut place, .. } = self.connection.take()?;
+        let was_retired = place.retired().is_some();
+        place.become_backend();
+        (place.tie(&backend, &login).is_ok() && self.link.is_wanted() && !was_retired).then_some((backend, place))
+    }
+
+    pub(super) async fn close(mut self) {
+        if let Some(connection) = self.connection.take() {
+            connection.close(self.is_at_rest).await;
+        }
     }
 }
 
 impl Drop for Errand<'_> {
     fn drop(&mut self) {
-        let is_in_the_way = self.server.budget.has_too_many_services();
-        if let Some(connection) = self.connection.take_if(|_| is_in_the_way && self.is_at_rest) {
-            tokio::spawn(async move { (connection.backend.close(true).await, connection.place) });
+        let Some(connection) = self.connection.take() else { return };
+        if self.is_at_rest && (self.is_member || !self.link.budget().has_too_many_services()) {
+            *self.slot = Some(Connection { used: Instant::now(), ..connection });
+        } else if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn(connection.close(self.is_at_rest));
         }
-        *self.slot =
-            self.connection.take().filter(|_| self.is_at_rest).map(|open| Connection { used: Instant::now(), ..open });
     }
 }
