@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::sync::{Arc, LazyLock};
 
-use super::{Client, Database, Endpoint};
+use super::{Client, Database, Endpoint, eventually};
 
 const NOBODY: u32 = 65_534;
 const SETTINGS: &str = "
@@ -39,6 +39,33 @@ impl Postgres {
 
     /// A server of the test's own.
     pub fn start() -> Arc<Self> {
+        let options = "-D data -U postgres -E UTF8 --locale=C --no-sync --auth-local=trust --auth-host=scram-sha-256";
+        Self::start_from("initdb", options)
+    }
+
+    /// A copy that streams from this server.
+    pub fn standby(&self) -> Arc<Self> {
+        let source = format!("-h {} -p {} -U postgres", self.folder.display(), self.port);
+        Self::start_from("pg_basebackup", &format!("{source} -D data -R -c fast --no-sync --no-manifest"))
+    }
+
+    /// Returns once it takes writes.
+    pub fn promote(&self) {
+        let mut superuser = self.superuser("postgres");
+        superuser.run("SELECT pg_promote(false)");
+        eventually("it is promoted", || superuser.value("SELECT pg_is_in_recovery()") == "f");
+    }
+
+    /// Changes a setting that needs no restart.
+    pub fn set(&self, name: &str, value: &str) {
+        let mut superuser = self.superuser("postgres");
+        superuser.run(&format!("ALTER SYSTEM SET {name} = '{value}'"));
+        superuser.run("SELECT pg_reload_conf()");
+        eventually("it is in force", || superuser.value(&format!("SHOW {name}")) == value);
+    }
+
+    /// `program` makes the data folder.
+    fn start_from(program: &str, options: &str) -> Arc<Self> {
         // A socket's path must be short, and the server's user must be able to reach it.
         let folder = tempfile::Builder::new().prefix("pgsluice-test-").tempdir_in("/tmp").unwrap().keep();
         if rustix::process::geteuid().is_root() {
@@ -54,8 +81,7 @@ impl Postgres {
             .spawn()
             .unwrap();
         let mut server = Self { port: 0, folder, janitor };
-        let options = "-D data -U postgres -E UTF8 --locale=C --no-sync --auth-local=trust --auth-host=scram-sha-256";
-        server.must_run("initdb", options);
+        server.must_run(program, options);
         let file = server.folder.join("data/postgresql.conf");
         fs::write(&file, format!("{SETTINGS}unix_socket_directories = '{}'\n", server.folder.display())).unwrap();
         // Another process can take the port first.
