@@ -19,7 +19,7 @@ mod votes;
 mod waiting_room;
 
 pub use backoff::{Backoff, RetryBudget};
-pub use breaker::{Breaker, BreakerState, Trouble};
+pub use breaker::{Breaker, BreakerState, RAMP, Trouble};
 pub use bucket::{Bucket, Rate};
 pub use climber::{Climber, Margins};
 pub use gate::Gate;

@@ -23,6 +23,7 @@ impl Refusal {
             Self::QueueFull(rule) => ("queue_full", rule),
             Self::NoRoom(rule) => ("no_room", rule),
             Self::Shed => ("shed", "overload"),
+            Self::BreakerOpen(Trouble::NoHost | Trouble::TwoPrimaries) => ("no_host", "failover_wait"),
             Self::BreakerOpen(_) => ("breaker_open", "breaker"),
         };
         [("reason", reason), ("rule", rule)]
@@ -46,13 +47,15 @@ impl From<Refusal> for PgError {
                 "Retry after a random pause of a few seconds, or give such work a class with on_overload: wait.",
             ),
             Refusal::BreakerOpen(trouble) => {
-                let state = match trouble {
-                    Trouble::Down => "is down",
-                    Trouble::Silent => "is not answering",
-                    Trouble::Slow => "has slowed",
+                let message = match trouble {
+                    Trouble::Down => "the breaker is open because the database is down",
+                    Trouble::Silent => "the breaker is open because the database is not answering",
+                    Trouble::Slow => "the breaker is open because the database has slowed",
+                    Trouble::Forced => "the breaker is open because an operator has opened it",
+                    Trouble::NoHost => "no host has suited the database's target for longer than failover_wait",
+                    Trouble::TwoPrimaries => "several hosts claim to be the primary, so none is used",
                 };
-                let hint = "Keep this connection, and retry after a random pause of a second or more.";
-                (format!("the breaker is open because the database {state}"), hint)
+                (message.into(), "Keep this connection, and retry after a random pause of a second or more.")
             }
         };
         PgError::error(code::REFUSED, message).with_hint(hint)

@@ -39,7 +39,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         limits.connections,
     ));
 
-    let is_ready = Arc::new(AtomicBool::new(config.cache.warm.is_empty()));
+    let is_ready = Arc::new(AtomicBool::new(false));
     if let Some(address) = config.http.listen {
         let listener = bind_tcp(address, config.reuse_port).with_context(|| format!("cannot listen on {address}"))?;
         tracing::info!(address = %listener.local_addr()?, "serving HTTP");
@@ -50,7 +50,6 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         tracing::info!(address = %listener, max_clients = limits.clients, "listening");
         accepting.spawn(accept_until(is_open.subscribe(), listener, frontend.clone()));
     }
-    open_minimum_pools(&config, &frontend);
     tokio::spawn(frontend.clone().follow_secrets());
 
     let warm_up = async {
@@ -96,7 +95,7 @@ async fn accept(listener: &Listener, frontend: &Arc<Frontend>) {
     }
 }
 
-fn open_minimum_pools(config: &Config, frontend: &Frontend) {
+pub(super) fn open_minimum_pools(config: &Config, frontend: &Frontend) {
     for (name, entry) in config.named_databases().filter(|(_, entry)| entry.pool.min > 0) {
         for user in config.users_of(entry) {
             frontend.authenticator.secret(config, name, user).and_then(|secret| frontend.pools.get(name, user, secret));

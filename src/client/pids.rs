@@ -37,7 +37,7 @@ impl Client {
             },
         };
         let (target, target_pool) = self.seat.frontend.find(pid).filter(|_| pid >= FIRST_PID)?;
-        let is_same_server = target_pool.site.server.config.address.place == self.pool.site.server.config.address.place;
+        let is_same_server = target_pool.site.server.shares_a_host_with(&self.pool.site.server);
         is_same_server.then_some(SignalCall { terminate: *terminate, target, target_pool })
     }
 

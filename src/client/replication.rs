@@ -17,11 +17,16 @@ pub(super) async fn serve(mut client: Box<Client>, kind: &str, settings: &[(Stri
     let parameters: Vec<_> = settings.iter().map(|(name, value)| (&**name, &**value)).collect();
     let opening = async {
         let mut pin = pool.reserve_pin(arrival).await?;
-        let slot = pool.claim(None, &Default::default(), arrival).lease(&Default::default()).await?.into_slot().await;
-        pool.site.server.pace_connect(0).await;
+        let mut slot =
+            pool.claim(None, &Default::default(), arrival).lease(&Default::default()).await?.into_slot().await;
+        pool.site.server.pace(&slot.1, 0).await;
         let parameters = [&parameters[..], &[("replication", kind.as_bytes())]].concat();
-        let backend =
-            pool.site.server.connect(&pool.login, &parameters).await.map_err(|failure| failure.into_fatal())?;
+        let backend = pool
+            .site
+            .server
+            .connect(&mut slot.1, &pool.login, &parameters)
+            .await
+            .map_err(|failure| failure.into_fatal())?;
         pin.confirm(PinReason::Replication);
         Ok((pin, slot, backend))
     };

@@ -106,10 +106,12 @@ impl Claim<'_> {
         if self.demand.on_overload != OnOverload::Wait {
             pool.limit(self.demand.arrival)?;
         }
+        let instances = pool.site.server.instances();
         if let Some(class) = self.class {
-            self.permits.extend(class.enter(deadline).await.map_err(|refusal| pool.refuse(refusal))?);
+            self.permits.extend(class.enter(instances, deadline).await.map_err(|refusal| pool.refuse(refusal))?);
         }
         for gate in &pool.gates {
+            gate.share_among(instances);
             let passed = match self.demand.on_overload {
                 OnOverload::Refuse => gate.pass_or_refuse(),
                 _ => gate.pass(deadline).await,

@@ -191,6 +191,13 @@ impl Backends {
         state.scheduler.waiting() > 0 || (state.idle.is_empty() && state.open >= self.size())
     }
 
+    /// Whether it is short of `pool.min`, and on its way there.
+    pub fn is_opening_minimum(&self) -> bool {
+        let (state, server) = (self.state.lock(), &self.site.server);
+        let is_short = state.open - state.connecting < state.config.min.min(self.size());
+        is_short && state.failures == 0 && !self.is_held() && server.is_available() && server.may_grow()
+    }
+
     /// Whether a request would get a backend at once.
     pub fn has_idle_backend(&self) -> bool {
         let state = self.state.lock();
@@ -219,7 +226,7 @@ impl Backends {
             return Ok(0);
         }
         let share = self.site.server.share(now).map_err(Refusal::BreakerOpen)?;
-        Ok(((self.size() as f64 * share) as usize).max(1))
+        Ok(((self.size() as f64 * share) as usize).max(usize::from(share > 0.0)))
     }
 
     /// Leases a backend when the scheduler says so. A caller that stops waiting loses nothing.
@@ -232,7 +239,7 @@ impl Backends {
         let mut granted = None;
         {
             let state = &mut *self.state.lock();
-            if self.is_held() {
+            if self.is_held() || (limit == 0 && self.site.server.lacks_host()) {
                 return Ok(None);
             }
             let (waiting, free) = (state.scheduler.waiting(), limit.saturating_sub(state.leased));
@@ -279,7 +286,7 @@ impl Backends {
     #[inline]
     fn lend(self: &Arc<Self>, state: &mut State, pooled: Box<Pooled>, ticket: Ticket, now: Instant) -> Lease {
         state.leased += 1;
-        pooled.meter.open(state.scheduler.slow_after(ticket, self.site.server.active()), now);
+        pooled.meter.open(state.scheduler.slow_after(ticket, pooled.meter.active()), now);
         if state.meters.len() <= ticket.0 {
             state.meters.resize(ticket.0 + 1, None);
         }
@@ -289,9 +296,13 @@ impl Backends {
 
     fn take_idle(self: &Arc<Self>, state: &mut State, settings: Option<&Settings>) -> Option<Box<Pooled>> {
         loop {
-            let mut recent = state.idle.iter().enumerate().rev().take(AFFINITY_DEPTH);
-            let alike = recent.find(|(_, pooled)| pooled.backend.applied.as_ref() == settings).map(|(index, _)| index);
-            let mut pooled = state.idle.remove(alike.or(state.idle.len().checked_sub(1))?);
+            let is_alike = |pooled: &Pooled| pooled.backend.applied.as_ref() == settings;
+            let recent = state.idle.iter().enumerate().rev();
+            let best = match self.site.server.is_balanced() {
+                true => recent.min_by_key(|(_, pooled)| (pooled.meter.load(), !is_alike(pooled))),
+                false => recent.take(AFFINITY_DEPTH).find(|(_, pooled)| is_alike(pooled)),
+            };
+            let mut pooled = state.idle.remove(best.map(|(index, _)| index).or(state.idle.len().checked_sub(1))?);
             if let Some(reason) = self.unwanted(state, &pooled) {
                 self.retire(pooled, true, reason);
                 continue;
@@ -315,7 +326,7 @@ impl Backends {
         } else if state.leased + state.idle.len() >= self.size() {
             Some("pool.size has shrunk")
         } else {
-            None
+            pooled.place.must_go()
         }
     }
 

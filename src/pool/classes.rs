@@ -71,7 +71,8 @@ impl Class {
     }
 
     /// Waits for the class's own token and permit.
-    pub async fn enter(&self, deadline: Instant) -> Result<Option<OwnedSemaphorePermit>, Refusal> {
+    pub async fn enter(&self, instances: usize, deadline: Instant) -> Result<Option<OwnedSemaphorePermit>, Refusal> {
+        self.gate.iter().for_each(|gate| gate.share_among(instances));
         let is_impatient = self.config.on_overload == OnOverload::Refuse;
         match &self.gate {
             Some(gate) if is_impatient && !gate.try_pass() => return Err(Refusal::NoRoom(RATE)),

@@ -51,6 +51,10 @@ impl Greetings {
         self.base.lock().iter_mut().for_each(|base| base.1 = None);
     }
 
+    fn doubt_before(&self, change: Instant) {
+        self.base.lock().iter_mut().for_each(|base| _ = base.1.take_if(|at| *at < change));
+    }
+
     /// The server has refused the login, so no earlier answer may stand in during an outage.
     pub fn revoke(&self) {
         self.base.lock().take();
@@ -109,6 +113,7 @@ impl Pool {
 
     pub async fn greet(self: &Arc<Self>, settings: &Settings) -> Result<Arc<Greeting>, PgError> {
         let (greetings, server) = (&self.greetings, &self.site.server);
+        greetings.doubt_before(server.changed_at());
         if let Some(greeting) = greetings.known(settings).filter(|_| greetings.is_younger_than(MAX_AGE)) {
             if !greetings.is_younger_than(REFRESH_AGE)
                 && let Ok(turn) = greetings.turn.clone().try_lock_owned()
@@ -177,9 +182,7 @@ impl Pool {
             let limits = errand.run(DEFAULTS).await?.rows.concat();
             if let [isolation, most, reserved @ ..] = &limits[..] {
                 let reserved: usize = reserved.iter().filter_map(|count| count.parse::<usize>().ok()).sum();
-                most.parse()
-                    .into_iter()
-                    .for_each(|most: usize| self.site.server.budget.learn(most.saturating_sub(reserved)));
+                most.parse().into_iter().for_each(|most: usize| errand.learn_budget(most.saturating_sub(reserved)));
                 greetings.reads_committed.store(isolation == READ_COMMITTED, Relaxed);
             }
             *greetings.base.lock() = Some((errand.backend().reported.clone(), Some(Instant::now())));

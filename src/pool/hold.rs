@@ -1,8 +1,8 @@
-//! What stops a pool from lending: an operator's pause, or a reload that has replaced it.
+//! What stops a pool from lending: an operator's pause, a reload that has replaced it, or the lack of a host.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::time::timeout_at;
 
@@ -11,6 +11,7 @@ use crate::admission::{Demand, OnOverload, Refusal};
 use crate::protocol::{PgError, code};
 
 pub(super) const PAUSE: &str = "a database that is paused";
+const FAILOVER: &str = "a host to use (failover_wait)";
 
 fn moved() -> PgError {
     PgError::error(code::CANNOT_CONNECT_NOW, "the settings changed while it waited").with_hint("Retry.")
@@ -83,19 +84,64 @@ impl Backends {
         self.hold_changed.notify_waiters();
     }
 
-    /// Waits outside the scheduler, which would take a pause for overload.
+    /// Holds requests while the server has no host, and lets them go when it has one or they have waited enough.
+    pub(super) fn follow_server(self: &Arc<Self>, state: &mut State, now: Instant) {
+        let server = &self.site.server;
+        if server.is_pressed() {
+            self.review_idle(state);
+        }
+        if server.lacks_host() {
+            state.scheduler.drain();
+        }
+        if state.held > 0 && !self.is_held() && server.share(now) != Ok(0.0) {
+            self.hold_changed.notify_waiters();
+        }
+    }
+
+    fn count_held(&self, state: &mut State, demand: &Demand, rule: &'static str) -> Result<Held<'_>, PgError> {
+        if demand.on_overload == OnOverload::Refuse {
+            return Err(self.refuse(Refusal::NoRoom(rule)));
+        } else if state.held >= state.max_waiting {
+            return Err(self.refuse(Refusal::QueueFull(rule)));
+        }
+        state.held += 1;
+        Ok(Held(self))
+    }
+
+    async fn wait_for_host(&self, demand: &mut Demand) -> Result<(), PgError> {
+        let (server, start) = (&self.site.server, Instant::now());
+        // The server's refusal, which names the cause, comes before this.
+        let deadline = demand.deadline.max(start + server.config.failover_wait + Duration::from_secs(1));
+        loop {
+            let changed = self.hold_changed.notified();
+            if self.is_held() || !server.lacks_host() {
+                // Being held does not count as waiting in the queue.
+                let held_for = start.elapsed();
+                (demand.arrival, demand.deadline) = (demand.arrival + held_for, demand.deadline + held_for);
+                return Ok(());
+            } else if demand.on_overload != OnOverload::Wait {
+                self.limit(Instant::now())?;
+            }
+            let _held = {
+                let state = &mut *self.state.lock();
+                if state.held == 0 {
+                    self.site.service.check_as(&state.login);
+                }
+                self.count_held(state, demand, FAILOVER)?
+            };
+            timeout_at(deadline.into(), changed).await.map_err(|_| self.refuse(Refusal::WaitedTooLong(FAILOVER)))?;
+        }
+    }
+
+    /// Waits outside the scheduler, which would take a pause or a failover for overload.
     pub(super) async fn wait_out_hold(&self, demand: &mut Demand) -> Result<(), PgError> {
+        self.wait_for_host(demand).await?;
         loop {
             let changed = self.hold_changed.notified();
             let _held = match &mut *self.state.lock() {
                 State { is_replaced: true, .. } => return Err(moved()),
                 State { is_paused: false, .. } => return Ok(()),
-                _ if demand.on_overload == OnOverload::Refuse => return Err(self.refuse(Refusal::NoRoom(PAUSE))),
-                state if state.held >= state.max_waiting => return Err(self.refuse(Refusal::QueueFull(PAUSE))),
-                state => {
-                    state.held += 1;
-                    Held(self)
-                }
+                state => self.count_held(state, demand, PAUSE)?,
             };
             timeout_at(demand.deadline.into(), changed)
                 .await

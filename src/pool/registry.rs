@@ -24,7 +24,6 @@ pub struct Pools {
 /// The database name that clients ask for, and a user.
 type Key = (String, String);
 
-#[derive(Default)]
 pub(super) struct Known {
     rules: Rules,
     sites: Sites,
@@ -44,12 +43,19 @@ pub(super) struct Known {
 
 impl Pools {
     pub fn new(config: Arc<Config>) -> Self {
-        let known = Known { rules: Rules::new(&config, &Rules::default()), ..Known::default() };
+        let (rules, sites) = (Rules::new(&config, &Rules::default()), Sites::new(&config));
+        let (sites_asked, backends_made, pools, in_old_mode, backends, replaced, paused) = Default::default();
+        let known = Known { rules, sites, sites_asked, backends_made, pools, in_old_mode, backends, replaced, paused };
         Self { config: config.into(), known: known.into() }
     }
 
     pub fn config(&self) -> Arc<Config> {
         self.config.load_full()
+    }
+
+    /// The end of the start-up jitter.
+    pub fn starts_at(&self) -> std::time::Instant {
+        self.known.lock().sites.servers.starts_at()
     }
 
     /// `None` if no entry serves this database name. `secret` is for the server, and replaces one that it supersedes.
@@ -99,6 +105,8 @@ impl Pools {
         let known = &mut *self.known.lock();
         self.config.store(config.clone());
         known.rules = Rules::new(&config, &known.rules);
+        known.sites.servers.reload(&config);
+        known.sites_asked.clear();
         let before: Vec<_> = known.pools.values().cloned().collect();
         for pool in &before {
             let key = (pool.database.clone(), pool.user.clone());
@@ -124,14 +132,13 @@ impl Pools {
     /// Closes our idle connections to these databases on a server.
     pub async fn vacate(&self, server: &Server, dbnames: &[Vec<u8>]) {
         let is_named = |site: &Site| {
-            site.server.config.address == server.config.address
-                && dbnames.iter().any(|name| name == site.dbname.as_bytes())
+            site.server.shares_a_host_with(server) && dbnames.iter().any(|name| name == site.dbname.as_bytes())
         };
         let backends = self.known.lock().all_backends();
         for pool in backends.iter().filter(|pool| is_named(&pool.site)) {
             pool.vacate();
             pool.site.catalog.invalidate();
-            pool.site.service.vacate().await;
+            pool.site.service.vacate(&pool.site.dbname).await;
         }
     }
 }

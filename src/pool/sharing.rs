@@ -20,14 +20,19 @@ const HANDOVER_TIMEOUT: Duration = Duration::from_millis(500);
 impl Backends {
     /// Waits for a place in the budget. `None` once it is no longer needed.
     pub(super) async fn find_place(self: &Arc<Self>) -> Option<Place> {
-        let budget = &self.site.server.budget;
-        if let Some(place) = budget.try_take() {
+        let server = &self.site.server;
+        if let Some(place) = server.try_place() {
             return Some(place);
         }
         if std::mem::replace(&mut self.state.lock().is_over_budget, true) {
             return None;
         }
-        self.stats.over_budget();
+        if self.has_waiters() {
+            self.stats.over_budget();
+        }
+        // A share of a fleet's total may have yet to be won, with this login.
+        let login = self.state.lock().login.clone();
+        self.site.service.check_as(&login);
         let start = Instant::now();
         let mut place = None;
         while place.is_none() && self.has_waiters() {
@@ -35,7 +40,7 @@ impl Backends {
                 Some(handover) => place = timeout(HANDOVER_TIMEOUT, handover).await.ok().and_then(Result::ok),
                 None => sleep(LOOK_EVERY).await,
             }
-            place = place.or_else(|| budget.try_take());
+            place = place.and_then(|place| server.inherit(place)).or_else(|| server.try_place());
         }
         self.state.lock().is_over_budget = false;
         place
@@ -54,7 +59,8 @@ impl Backends {
             let is_rich = state.heir.as_ref().is_none_or(oneshot::Sender::is_closed) && connected(&state) > fair_share;
             (quiet_for.is_some() || is_rich).then_some((quiet_for, connected(&state), rand::random::<u8>()))
         };
-        let others = siblings.iter().filter(|pool| pool.id != self.id);
+        let others =
+            siblings.iter().filter(|pool| pool.id != self.id && self.site.server.competes_with(&pool.site.server));
         let (_, donor) = others.filter_map(|pool| Some((offer(pool)?, pool))).max_by_key(|(offer, _)| *offer)?;
         let (heir, handover) = oneshot::channel();
         let mut state = donor.state.lock();

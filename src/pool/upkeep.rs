@@ -43,6 +43,7 @@ pub(super) async fn run(pool: Weak<Backends>, has_waiters: Arc<Notify>) {
                 spent = Some(state.scheduler.take_spent());
                 pool.sweep(state, now);
             }
+            pool.follow_server(state, now);
             pool.dispatch(state, now);
             pool.stats.publish([
                 state.idle.len(),
@@ -80,14 +81,14 @@ impl State {
 impl Backends {
     fn sweep(self: &Arc<Self>, state: &mut State, now: Instant) {
         self.review_idle(state);
-        let mut is_overdrawn = self.site.server.budget.is_overdrawn();
+        let mut may_give_back = true;
         let mut spare = state.open.saturating_sub(state.config.min);
         for mut pooled in std::mem::take(&mut state.idle) {
             let (is_at_rest, reason) = if !pooled.backend.is_alive() {
                 (false, "the server closed it")
             } else if now >= pooled.expires {
                 (true, "it reached pool.max_lifetime")
-            } else if std::mem::take(&mut is_overdrawn) {
+            } else if pooled.place.is_overdrawn() && std::mem::take(&mut may_give_back) {
                 (true, "the server's budget is overdrawn")
             } else if spare > 0 && now >= pooled.idle_since + state.config.idle_timeout {
                 (true, "it reached pool.idle_timeout")
@@ -120,6 +121,7 @@ impl Backends {
         while state.open < most
             && state.connecting < self.shortfall(state, limit)
             && ((state.failures == 0 && !state.is_over_budget) || state.connecting == 0)
+            && state.open + self.site.server.ghosts_of(&state.login) < most
         {
             state.open += 1;
             state.connecting += 1;
@@ -130,8 +132,8 @@ impl Backends {
     async fn connect(self: Arc<Self>, failures: u32) {
         let server = &self.site.server;
         let place = self.find_place().await;
-        if place.is_some() {
-            server.pace_connect(failures).await;
+        if let Some(place) = &place {
+            server.pace(place, failures).await;
         }
         let (is_wanted, login, generation) = {
             let state = self.state.lock();
@@ -141,7 +143,7 @@ impl Backends {
             (!has_failed_since && is_short && has_room, state.login.clone(), state.generation)
         };
         let connected = match place.filter(|_| is_wanted) {
-            Some(place) => Some(server.connect(&login, &[]).await.map(|backend| (backend, place))),
+            Some(mut place) => Some(server.connect(&mut place, &login, &[]).await.map(|backend| (backend, place))),
             None => None,
         };
         let mut state = self.state.lock();
@@ -193,7 +195,7 @@ impl Backends {
         let now = Instant::now();
         let lifetime = state.config.max_lifetime.mul_f64(1.0 - LIFETIME_JITTER * rand::random::<f64>());
         Box::new(Pooled {
-            meter: self.site.server.meter(&backend),
+            meter: self.site.server.meter(&backend, &place),
             backend,
             place,
             generation,
