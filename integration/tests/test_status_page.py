@@ -93,7 +93,7 @@ def test_a_herd_is_shown_waiting_and_then_admitted(db: Database, direct: Databas
         assert "held by pool.size" in page.texts("#verdict")[0]
     list(visits)
     page.wait_for("#waiting", "0")
-    page.wait_for("#shapes td", "insert into visits values ( ? )")
+    page.wait_for("#shapes td", "insert into visits values (?)")
     for plot, tone in [("transactions", "arrived"), ("transactions", "admitted"), ("queues", "waiting")]:
         page.wait_for_plotted(plot, tone)
     for plot, tone in [("waits", "waiting"), ("pools", "admitted"), ("logins", "arrived")]:

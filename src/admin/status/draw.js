@@ -84,7 +84,7 @@ export class Plot {
     const times = Object.entries({ start: WINDOW, middle: WINDOW / 2, end: 0 }).map(([anchor, ago]) =>
       svg("text", { x: x(latest.time - ago), y: height - 2, "text-anchor": anchor }, ago ? `${ago} s ago` : "now"),
     );
-    const curves = this.lines.map((line) => {
+    const curves = this.lines.filter((line) => history.some(line.of)).map((line) => {
       const points = history.map((figures) => `${x(figures.time)},${y(line.of(figures))}`).join(" ");
       const area = svg("polygon", { points: `${x(history[0].time)},${y(0)} ${points} ${width},${y(0)}` });
       return svg("g", { class: line.tone }, ...(line.fills ? [area] : []), svg("polyline", { points }));

@@ -60,8 +60,10 @@ function verdictOn(now) {
   const [open, silent, recovering] = ["open", "not answering", "half-open"].map(serverThatIs);
   const waiting = `${count(now.waiting)} waiting${now.heldBy ? `, held by ${now.heldBy}` : ""}`;
   const load = `${count(now.clients)} clients on ${count(now.backends)} backends`;
-  if (open) return ["refused", "Breaker open", `${open} is down or slowed: transactions are refused, and clients stay connected.`];
-  if (silent) return ["waiting", "Server not answering", `${silent}: ${waiting}.`];
+  // After a failover the old primary stays down, and that holds nobody up.
+  const isFelt = !serverThatIs("closed") || (now.admitted === 0 && now.waiting > 0) || now.refusal === "breaker_open";
+  if (open && isFelt) return ["refused", "Breaker open", `${open} is down or slowed, and gets no transactions.`];
+  if (silent && isFelt) return ["waiting", "Server not answering", `${silent}: ${waiting}.`];
   if (recovering) return ["waiting", "Recovering", `${recovering} is getting its load back by degrees: ${waiting}.`];
   if (now.refusal) return ["refused", "Shedding load", `${load}; ${waiting}; refusing for ${now.refusal}.`];
   if (now.waiting > now.backends) return ["waiting", "Holding a herd", `${load}; ${waiting}.`];
@@ -101,7 +103,8 @@ function showShapes(before, now) {
   const rows = active.slice(0, SHAPES_SHOWN).map(({ shape, database, runs, seconds }) => {
     const [share, rate] = [seconds / total, runs / (now.time - before.time)];
     const cells = [database, count(rate), duration(seconds / runs), `${Math.round(100 * share)}%`, html("progress", { value: share })];
-    return html("tr", {}, html("td", { title: shape }, shape), ...cells.map((cell) => html("td", {}, cell)));
+    const text = shape.replace(/ ?\. ?| [,;)]|\( /g, (mark) => mark.trim());
+    return html("tr", {}, html("td", { title: text }, text), ...cells.map((cell) => html("td", {}, cell)));
   });
   find("#shapes tbody").replaceChildren(...rows);
 }
