@@ -1,6 +1,7 @@
-# PostgreSQL, pgsluice and a herd of app workers:
+# PostgreSQL, pgsluice, a herd of app workers and Prometheus:
 #   docker compose up --scale worker=20
 #   psql postgres://app:demo@127.0.0.1:6432/app
+# The status page is at http://127.0.0.1:9127, and the alerts at http://127.0.0.1:9090/alerts.
 # The password is no secret, so ports are published on loopback only.
 
 x-images: &images
@@ -51,5 +52,14 @@ services:
     deploy:
       replicas: 12
     restart: on-failure
+    depends_on:
+      pgsluice: {condition: service_healthy}
+
+  prometheus:
+    image: ${PROMETHEUS_IMAGE:-prom/prometheus:v3.5.0}
+    volumes:
+      - ./config/prometheus:/etc/prometheus:ro
+    ports:
+      - 127.0.0.1:${PROMETHEUS_PORT:-9090}:9090
     depends_on:
       pgsluice: {condition: service_healthy}
