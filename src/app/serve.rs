@@ -5,11 +5,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Context;
-use tokio::sync::watch;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
 use super::descriptors;
-use super::shutdown::Shutdown;
+use super::shutdown::{Manner, Shutdown, drain};
+use super::supervisor::{self, PidFile};
 use crate::admin;
 use crate::admission::Bucket;
 use crate::auth::Authenticator;
@@ -22,7 +24,11 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub async fn run(config: Config) -> anyhow::Result<()> {
     let config = Arc::new(config);
-    let mut shutdown = Shutdown::listen()?;
+    let ((shutdowns, orders), (changes, change_requests)) = (mpsc::channel(1), mpsc::channel(1));
+    // Until they are caught, these end the process.
+    let mut shutdown = Shutdown::listen(orders)?;
+    let hang_up = signal(SignalKind::hangup())?;
+    let (pause, resume) = (signal(SignalKind::user_defined1())?, signal(SignalKind::user_defined2())?);
     let metrics = admin::record_metrics()?;
     let limits = descriptors::client_limits(&config);
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -38,6 +44,9 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         limits.clients,
         limits.connections,
     ));
+    admin::console::start(frontend.clone(), changes, shutdowns);
+    tokio::spawn(super::reload::serve(frontend.clone(), hang_up, change_requests));
+    tokio::spawn(obey_pauses(frontend.clone(), pause, resume));
 
     let is_ready = Arc::new(AtomicBool::new(false));
     if let Some(address) = config.http.listen {
@@ -46,10 +55,13 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         tokio::spawn(admin::serve_http(listener, metrics, is_ready.clone(), frontend.clone()));
     }
     let (mut accepting, is_open) = (JoinSet::new(), watch::Sender::new(()));
-    for listener in Listener::open_all(&config)? {
+    let listeners = Listener::open_all(&config)?;
+    let _pid_file = config.pid_file.as_deref().map(PidFile::write).transpose()?;
+    for listener in listeners {
         tracing::info!(address = %listener, max_clients = limits.clients, "listening");
         accepting.spawn(accept_until(is_open.subscribe(), listener, frontend.clone()));
     }
+    supervisor::ready();
     tokio::spawn(frontend.clone().follow_secrets());
 
     let warm_up = async {
@@ -62,10 +74,32 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         never = warm_up => never,
     };
     is_ready.store(false, Relaxed);
-    drop(is_open);
-    accepting.join_all().await;
-    shutdown.drain(manner, &frontend, config.shutdown_grace).await;
+    supervisor::stopping();
+    tracing::info!(?manner, clients = frontend.clients().len(), "shutting down");
+    let config = frontend.config();
+    let stop = async {
+        if manner == Manner::Spread && !config.shutdown_delay.is_zero() {
+            // Load balancers send clients here until they notice.
+            tokio::time::sleep(config.shutdown_delay).await;
+        }
+        drop(is_open);
+        accepting.join_all().await;
+        drain(manner, &frontend, config.shutdown_grace).await;
+    };
+    shutdown.unless_hurried(stop).await;
     Ok(())
+}
+
+async fn obey_pauses(frontend: Arc<Frontend>, mut pause: Signal, mut resume: Signal) {
+    loop {
+        tokio::select! {
+            _ = pause.recv() => {
+                frontend.pools.pause(None);
+                tracing::info!("pausing on USR1");
+            }
+            _ = resume.recv() => tracing::info!(was_paused = frontend.pools.resume(None), "resuming on USR2"),
+        }
+    }
 }
 
 async fn accept_until(mut is_open: watch::Receiver<()>, listener: Listener, frontend: Arc<Frontend>) {

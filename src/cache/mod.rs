@@ -9,6 +9,7 @@ mod key;
 mod lifetime;
 mod tiers;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -20,6 +21,7 @@ use key::Key;
 pub use lifetime::Policy;
 use lifetime::{Freshness, Lifetime};
 use metrics::{Counter, Gauge, counter, gauge};
+use quick_cache::Weighter;
 use tiers::Tiers;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
@@ -47,10 +49,18 @@ struct Entry {
     is_refreshing: AtomicBool,
 }
 
+#[derive(Clone, Copy, Default)]
+pub struct Contents {
+    pub entries: u64,
+    /// Those of them that are too old to serve, and wait to be evicted.
+    pub expired: u64,
+    pub bytes: u64,
+}
+
 #[derive(Clone)]
 struct BySize;
 
-impl quick_cache::Weighter<Key, Arc<Entry>> for BySize {
+impl Weighter<Key, Arc<Entry>> for BySize {
     fn weight(&self, key: &Key, entry: &Arc<Entry>) -> u64 {
         (ENTRY_OVERHEAD + key.size() + entry.reply.messages.capacity()) as u64
     }
@@ -179,6 +189,18 @@ impl Cache {
         pool.site.catalog.invalidate();
         self.entries.retain(|key, _| key.pool != pool.id);
         self.bytes.set(self.entries.weight() as f64);
+    }
+
+    /// By the id of their pool.
+    pub fn contents(&self) -> HashMap<u64, Contents> {
+        let (now, mut pools) = (Instant::now(), HashMap::<_, Contents>::new());
+        for (key, entry) in self.entries.iter() {
+            let contents = pools.entry(key.pool).or_default();
+            contents.entries += 1;
+            contents.expired += u64::from(entry.lifetime.freshness(now, || 1.0) == Freshness::Unusable);
+            contents.bytes += BySize.weight(&key, &entry);
+        }
+        pools
     }
 
     /// An entry that the reader may be given. Starts its refresh if that is due, and `may_run`.

@@ -5,7 +5,6 @@ use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwap;
 use foldhash::HashMap;
-use futures_util::future::OptionFuture;
 use metrics::{Counter, counter};
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
@@ -19,14 +18,35 @@ use crate::cache::Cache;
 use crate::config::Config;
 use crate::net::{Origin, Stream, Threads, Wire};
 use crate::pool::{Pool, Pools};
-use crate::protocol::PgError;
 use crate::protocol::startup::{CancelKey, Startup};
+use crate::protocol::{PgError, code};
 use crate::session::{Mailbox, Signals};
 
-type Registered = (Arc<Mailbox>, Arc<Pool>);
+const MAX_OPERATORS: usize = 100;
+
+/// A connection that has logged in.
+#[derive(Clone)]
+pub struct Visitor {
+    pub mailbox: Arc<Mailbox>,
+    pub origin: Origin,
+    pub replication: Replication,
+}
+
+#[derive(Clone, Copy)]
+pub enum Replication {
+    None,
+    Logical,
+    Physical,
+}
+
+#[derive(Clone)]
+pub struct Registered {
+    pub visitor: Visitor,
+    pub pool: Arc<Pool>,
+}
 
 pub struct Frontend {
-    pub pools: Pools,
+    pub pools: Arc<Pools>,
     pub authenticator: Authenticator,
     pub threads: Arc<Threads>,
     pub cache: Arc<Cache>,
@@ -37,6 +57,8 @@ pub struct Frontend {
     pub(super) connections: AtomicUsize,
     clients: AtomicUsize,
     registry: Mutex<HashMap<i32, Registered>>,
+    /// The console's clients, each with its user. It is locked after the registry.
+    operators: Mutex<HashMap<i32, (Visitor, String)>>,
     pub(super) logins: Counter,
     failed_logins: Counter,
     failure_log: Bucket,
@@ -58,9 +80,10 @@ pub enum Rights {
 
 /// A client of the console.
 pub struct Operator {
-    pub seat: Seat,
+    _seat: Seat,
     pub wire: Wire,
-    pub startup: Startup,
+    pub mailbox: Arc<Mailbox>,
+    pub user: String,
     pub rights: Rights,
 }
 
@@ -81,13 +104,14 @@ impl Frontend {
             entrance: ArcSwap::from_pointee(entrance),
             lobby: ArcSwap::from_pointee(Lobby::new(config.clone(), max_clients, max_connections, None)),
             cache: Cache::new(&config.cache),
-            pools: Pools::new(config.clone()),
+            pools: Arc::new(Pools::new(config.clone())),
             authenticator: Authenticator::new(access),
             threads,
             console: OnceLock::new(),
             connections: AtomicUsize::new(0),
             clients: AtomicUsize::new(0),
             registry: Mutex::default(),
+            operators: Mutex::default(),
             logins: counter!("pgsluice_logins_total"),
             failed_logins: counter!("pgsluice_login_failures_total"),
             failure_log: Bucket::for_log(),
@@ -142,24 +166,40 @@ impl Frontend {
         self.registry.lock().get(&pid).cloned()
     }
 
+    /// Of a client of a pool or of the console.
+    pub fn mailbox(&self, pid: i32) -> Option<Arc<Mailbox>> {
+        let operator = || self.operators.lock().get(&pid).map(|(visitor, _)| visitor.clone());
+        self.find(pid).map(|client| client.visitor).or_else(operator).map(|visitor| visitor.mailbox)
+    }
+
     /// Returns whether the key is of a client here.
     pub(super) fn cancel(&self, key: &CancelKey) -> bool {
-        if let Some((mailbox, _)) =
-            self.find(key.pid).filter(|(mailbox, _)| mailbox.key.secret.ct_eq(&key.secret).into())
-        {
-            self.cancels.increment(1);
-            mailbox.raise(Signals::CANCEL);
-            return true;
-        }
-        false
+        let mailbox = self.mailbox(key.pid).filter(|mailbox| mailbox.key.secret.ct_eq(&key.secret).into());
+        let Some(mailbox) = mailbox else { return false };
+        self.cancels.increment(1);
+        mailbox.raise(Signals::CANCEL);
+        true
     }
 
     pub fn mailboxes(&self) -> Vec<Arc<Mailbox>> {
-        self.registry.lock().values().map(|(mailbox, _)| mailbox.clone()).collect()
+        self.registry.lock().values().map(|client| client.visitor.mailbox.clone()).collect()
     }
 
-    pub fn client_count(&self) -> usize {
-        self.clients.load(Relaxed)
+    pub fn clients(&self) -> Vec<Registered> {
+        self.registry.lock().values().cloned().collect()
+    }
+
+    pub fn operators(&self) -> Vec<(Visitor, String)> {
+        self.operators.lock().values().cloned().collect()
+    }
+
+    /// Those that are logging in, and the console's, included.
+    pub fn connection_count(&self) -> usize {
+        self.connections.load(Relaxed)
+    }
+
+    pub fn max_clients(&self) -> usize {
+        self.lobby.load().max_clients
     }
 }
 
@@ -173,32 +213,57 @@ impl Seat {
     }
 
     /// Gives the client a pid and a cancel key.
-    pub fn register(&mut self, pool: &Arc<Pool>, secret_len: usize) -> Result<Arc<Mailbox>, PgError> {
-        pool.client_arrived()?;
-        let mut secret: Box<[u8]> = vec![0; secret_len].into();
-        rand::fill(&mut secret);
-        let mut registry = self.frontend.registry.lock();
-        while self.pid == 0 || registry.contains_key(&self.pid) {
-            self.pid = super::peers::new_pid();
+    pub fn register(&mut self, pool: &Arc<Pool>, startup: &Startup, origin: Origin) -> Result<Arc<Mailbox>, PgError> {
+        if self.frontend.pools.is_disabled(&pool.database) {
+            let error = PgError::fatal(code::REFUSED, format_args!("database \"{}\" is disabled", pool.database));
+            return Err(error.with_hint("Retry once an operator has run ENABLE on the console."));
         }
-        let mailbox = Arc::new(Mailbox::new(CancelKey { pid: self.pid, secret }));
-        registry.insert(self.pid, (mailbox.clone(), pool.clone()));
-        Ok(mailbox)
+        pool.client_arrived()?;
+        Ok(self.enrol(startup, origin, |registry, _, visitor| {
+            registry.insert(visitor.mailbox.key.pid, Registered { visitor, pool: pool.clone() });
+        }))
     }
 
     /// Hands over a connection that has been authenticated for the console, and has yet to be greeted.
-    pub async fn into_console(self, wire: Wire, startup: Startup, rights: Rights) {
-        let console = self.frontend.console.get().cloned();
-        OptionFuture::from(
-            console.as_ref().map(|console| console.send(Operator { seat: self, wire, startup, rights })),
-        )
-        .await;
+    pub async fn into_console(mut self, wire: Wire, startup: Startup, origin: Origin, rights: Rights) {
+        let frontend = self.frontend.clone();
+        let Some(console) = frontend.console.get().filter(|_| frontend.operators.lock().len() < MAX_OPERATORS) else {
+            let error = PgError::fatal(code::TOO_MANY_CONNECTIONS, "too many clients for the console");
+            return super::login::refuse(wire, &frontend, &origin, &error).await;
+        };
+        let mailbox = self.enrol(&startup, origin, |_, operators, visitor| {
+            operators.insert(visitor.mailbox.key.pid, (visitor, startup.user.clone()));
+        });
+        *mailbox.presence.settings.lock() = Some(startup.settings.into_iter().collect());
+        _ = console.send(Operator { _seat: self, wire, mailbox, user: startup.user, rights }).await;
+    }
+
+    fn enrol(
+        &mut self,
+        startup: &Startup,
+        origin: Origin,
+        enter: impl FnOnce(&mut HashMap<i32, Registered>, &mut HashMap<i32, (Visitor, String)>, Visitor),
+    ) -> Arc<Mailbox> {
+        let mut secret: Box<[u8]> = vec![0; startup.cancel_secret_len()].into();
+        rand::fill(&mut secret);
+        let replication = match startup.replication.as_deref() {
+            None => Replication::None,
+            Some("database") => Replication::Logical,
+            Some(_) => Replication::Physical,
+        };
+        let (mut registry, mut operators) = (self.frontend.registry.lock(), self.frontend.operators.lock());
+        while self.pid == 0 || registry.contains_key(&self.pid) || operators.contains_key(&self.pid) {
+            self.pid = super::peers::new_pid();
+        }
+        let mailbox = Arc::new(Mailbox::new(CancelKey { pid: self.pid, secret }));
+        enter(&mut registry, &mut operators, Visitor { mailbox: mailbox.clone(), origin, replication });
+        mailbox
     }
 
     pub fn move_to(&self, pool: &Arc<Pool>) {
-        if let Some((_, registered)) = self.frontend.registry.lock().get_mut(&self.pid) {
-            pool.client_moved_from(registered);
-            *registered = pool.clone();
+        if let Some(registered) = self.frontend.registry.lock().get_mut(&self.pid) {
+            pool.client_moved_from(&registered.pool);
+            registered.pool = pool.clone();
         }
     }
 }
@@ -206,7 +271,10 @@ impl Seat {
 impl Drop for Seat {
     fn drop(&mut self) {
         let registered = self.frontend.registry.lock().remove(&self.pid);
-        registered.iter().for_each(|(_, pool)| pool.client_left());
+        match registered {
+            Some(client) => client.pool.client_left(),
+            None => _ = self.frontend.operators.lock().remove(&self.pid),
+        }
         self.frontend.clients.fetch_sub(self.is_client.into(), Relaxed);
         self.frontend.connections.fetch_sub(1, Relaxed);
     }

@@ -20,13 +20,15 @@ mod request;
 mod shared;
 
 use std::future::poll_fn;
+use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 pub use entrance::Entrance;
 use frontend::Seat;
-pub use frontend::{Frontend, Operator, Rights};
+pub use frontend::{Frontend, Operator, Registered, Replication, Rights, Visitor};
 use incoming::Incoming;
 use limits::{Activity, Watchdog};
 use tokio::runtime::Handle;
@@ -37,7 +39,7 @@ use crate::pool::Pool;
 use crate::protocol::backend::notification_channel;
 use crate::protocol::frame::{Malformed, Message};
 use crate::protocol::{PgError, code};
-use crate::session::{Mailbox, Session, Signals, Transaction};
+use crate::session::{Mailbox, Session, Settings, Signals, Transaction};
 
 /// Past this much in a buffer, nothing more is put in it until it drains.
 const HIGH_WATER: usize = 64 << 10;
@@ -56,6 +58,8 @@ struct Client {
     /// When, and how many came in a tight loop before it.
     last_refusal: Option<Box<(Instant, u32)>>,
     watchdog: Option<Box<Watchdog>>,
+    /// The settings that its presence has.
+    shown: Option<Settings>,
 }
 
 /// Why a client's connection ends.
@@ -108,6 +112,7 @@ impl Client {
     /// Waits, with no backend, for the start of a request or for new settings.
     fn poll_request(&mut self, cx: &mut Context) -> Poll<Result<(), Exit>> {
         let signals = self.poll_signals(cx)?;
+        self.show_at_rest();
         if signals.contains(Signals::CANCEL) {
             self.mailbox.lower(Signals::CANCEL);
         }
@@ -126,7 +131,7 @@ impl Client {
                 self.watchdog.iter_mut().for_each(|watchdog| watchdog.note_request());
                 return Poll::Ready(Ok(()));
             }
-            if ready!(self.wire.poll_flush(cx)).is_err() {
+            if ready!(self.poll_flush(cx)).is_err() {
                 self.wire.output.clear();
             } else if !has_request && is_idle && signals.contains(Signals::NOTIFIED) && self.mailbox.is_notified() {
                 continue;
@@ -138,9 +143,37 @@ impl Client {
                 {
                     return Poll::Ready(Err(Exit::Fatal(error)));
                 }
-                ready!(self.wire.poll_fill(cx)).map_err(|_| Exit::Vanished)?;
+                ready!(self.poll_fill(cx)).map_err(|_| Exit::Vanished)?;
             }
         }
+    }
+
+    #[inline]
+    fn show_at_rest(&mut self) {
+        self.mailbox.presence.note_answer();
+        if self.shown.as_ref() != Some(&self.session.settings) {
+            self.shown = Some(self.session.settings.clone());
+            self.mailbox.presence.settings.lock().clone_from(&self.shown);
+        }
+    }
+
+    /// The wire's, with the bytes counted.
+    #[inline]
+    fn poll_fill(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
+        let before = self.wire.input.len();
+        let filled = ready!(self.wire.poll_fill(cx));
+        self.pool.traffic.received.fetch_add((self.wire.input.len() - before) as u64, Relaxed);
+        Poll::Ready(filled)
+    }
+
+    #[inline]
+    fn poll_flush(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
+        let before = self.wire.output.len();
+        let flushed = self.wire.poll_flush(cx);
+        if before > 0 {
+            self.pool.traffic.sent.fetch_add((before - self.wire.output.len()) as u64, Relaxed);
+        }
+        flushed
     }
 
     /// The signals that are raised, unless one ends the connection.
@@ -167,6 +200,7 @@ impl Client {
 
     /// Acts on the signals that wait until no transaction is open.
     fn between_transactions(&mut self, signals: Signals) -> Result<(), Exit> {
+        self.show_at_rest();
         if signals.contains(Signals::NOTIFIED) && self.wire.output.len() < HIGH_WATER {
             // An UNLISTEN also stops what arrived during its transaction.
             let is_wanted = |message: &&Arc<[u8]>| {
@@ -200,7 +234,7 @@ impl Client {
     #[inline]
     fn poll_socket(&mut self, cx: &mut Context) -> Result<bool, Exit> {
         let unwritten = self.wire.output.len();
-        if let Poll::Ready(Err(_)) = self.wire.poll_flush(cx) {
+        if let Poll::Ready(Err(_)) = self.poll_flush(cx) {
             // Only reading can tell whether it said goodbye first.
             self.wire.output.clear();
         }
@@ -208,7 +242,7 @@ impl Client {
         if self.wire.input.len() >= HIGH_WATER && !matches!(Incoming::peek(&self.wire.input), Ok(None)) {
             return Ok(made_room);
         }
-        match self.wire.poll_fill(cx) {
+        match self.poll_fill(cx) {
             Poll::Ready(Ok(())) => Ok(true),
             // As in PostgreSQL, what comes before a Terminate completes.
             Poll::Ready(Err(_)) if !self.wire.input.ends_with(b"X\0\0\0\x04") => Err(Exit::Vanished),

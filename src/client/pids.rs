@@ -36,7 +36,8 @@ impl Client {
                 parameter => parse(parameter.value)?,
             },
         };
-        let (target, target_pool) = self.seat.frontend.find(pid).filter(|_| pid >= FIRST_PID)?;
+        let found = self.seat.frontend.find(pid).filter(|_| pid >= FIRST_PID)?;
+        let (target, target_pool) = (found.visitor.mailbox, found.pool);
         let is_same_server = target_pool.site.server.shares_a_host_with(&self.pool.site.server);
         is_same_server.then_some(SignalCall { terminate: *terminate, target, target_pool })
     }

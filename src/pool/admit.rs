@@ -51,6 +51,14 @@ impl Pool {
         Claim { pool: self, class, demand, permits, is_undecided: false }
     }
 
+    /// For what needs the server, but no backend.
+    pub(super) async fn await_resume(self: &Arc<Self>) -> Result<(), PgError> {
+        if !self.is_held() {
+            return Ok(());
+        }
+        self.wait_out_hold(&mut self.claim_for(&UNREAD, Instant::now()).demand).await
+    }
+
     /// For work on behalf of several clients, each of whom has passed the buckets.
     pub(super) fn claim_for(self: &Arc<Self>, shape: &Arc<Shape>, arrival: Instant) -> Claim<'_> {
         let (shape, deadline) = (shape.clone(), self.deadline(arrival));

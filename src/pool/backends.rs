@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 use super::stats::Stats;
+use super::traffic::Traffic;
 use super::{KnownSettings, Lease, Pooled, Site, batch, greeting, pins, upkeep};
 use crate::admission::{Demand, OnOverload, POOL_RULE, Refusal, Scheduler, Ticket, Waiter};
 use crate::backend::Login;
@@ -32,6 +33,7 @@ pub struct Backends {
     pub texts: Texts,
     pub known_settings: KnownSettings,
     pub stats: Stats,
+    pub traffic: Arc<Traffic>,
     /// Differs for every set of backends that the process makes.
     pub id: u64,
     size: AtomicUsize,
@@ -124,6 +126,7 @@ impl Backends {
         (entry_name, entry): (&str, &Database),
         site: Arc<Site>,
         login: &Arc<Login>,
+        (stats, traffic): (Stats, Arc<Traffic>),
     ) -> Arc<Self> {
         let backends = Arc::new(Self {
             database: database.into(),
@@ -132,7 +135,8 @@ impl Backends {
             site,
             texts: Default::default(),
             known_settings: Default::default(),
-            stats: Stats::new(entry_name, &login.user),
+            stats,
+            traffic,
             id,
             size: entry.pool.size.get().into(),
             is_held: false.into(),
@@ -266,13 +270,16 @@ impl Backends {
         }
         let Some(granted) = granted else { return Ok(None) };
         let Ok(lease) = granted.await else { return Ok(None) };
-        lease.inspect(|_| self.stats.waited(now.elapsed())).map(Some)
+        let wait = now.elapsed();
+        self.traffic.add_wait(wait);
+        lease.inspect(|_| self.stats.waited(wait)).map(Some)
     }
 
     /// Names what the waiting requests are waiting for.
     pub(super) fn holding_rule(&self, state: &State, now: Instant) -> &'static str {
         match self.allowance(now) {
             _ if state.is_paused => super::hold::PAUSE,
+            _ if state.held > 0 => super::hold::FAILOVER,
             _ if state.leased >= self.size() => POOL_RULE,
             Ok(limit) if state.leased >= limit => "the breaker's ramp",
             Err(_) => "breaker",
@@ -321,7 +328,7 @@ impl Backends {
     pub(super) fn unwanted(&self, state: &State, pooled: &Pooled) -> Option<&'static str> {
         if self.is_held() {
             Some("its pool is paused or replaced")
-        } else if pooled.generation != state.generation {
+        } else if pooled.listed.0.generation != state.generation {
             Some("its pool is reconnecting")
         } else if state.leased + state.idle.len() >= self.size() {
             Some("pool.size has shrunk")

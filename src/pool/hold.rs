@@ -11,7 +11,7 @@ use crate::admission::{Demand, OnOverload, Refusal};
 use crate::protocol::{PgError, code};
 
 pub(super) const PAUSE: &str = "a database that is paused";
-const FAILOVER: &str = "a host to use (failover_wait)";
+pub(super) const FAILOVER: &str = "a host to use (failover_wait)";
 
 fn moved() -> PgError {
     PgError::error(code::CANNOT_CONNECT_NOW, "the settings changed while it waited").with_hint("Retry.")
@@ -23,11 +23,12 @@ pub fn is_move(error: &PgError) -> bool {
 }
 
 /// Counts a request among those that a pause holds.
-struct Held<'a>(&'a Backends);
+struct Held<'a>(&'a Backends, Instant);
 
 impl Drop for Held<'_> {
     fn drop(&mut self) {
         self.0.state.lock().held -= 1;
+        self.0.traffic.add_wait(self.1.elapsed());
     }
 }
 
@@ -53,11 +54,6 @@ impl Backends {
     #[inline]
     pub(super) fn is_held(&self) -> bool {
         self.is_held.load(Relaxed)
-    }
-
-    /// Whether what was learned or cached here may be of another database than its clients now ask for.
-    pub fn is_replaced(&self) -> bool {
-        self.is_held() && self.state.lock().is_replaced
     }
 
     pub(super) fn set_paused(self: &Arc<Self>, is_paused: bool) {
@@ -105,7 +101,7 @@ impl Backends {
             return Err(self.refuse(Refusal::QueueFull(rule)));
         }
         state.held += 1;
-        Ok(Held(self))
+        Ok(Held(self, Instant::now()))
     }
 
     async fn wait_for_host(&self, demand: &mut Demand) -> Result<(), PgError> {

@@ -7,7 +7,8 @@ use std::time::Instant;
 
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::{Backends, State};
+use super::traffic::{Holder, Listed};
+use super::{Backends, PinReason, State};
 use crate::admission::{Ending, Ticket};
 use crate::backend::Backend;
 use crate::server::{Meter, Place};
@@ -17,7 +18,7 @@ pub struct Pooled {
     pub backend: Backend,
     pub meter: Arc<Meter>,
     pub(super) place: Place,
-    pub(super) generation: u32,
+    pub(super) listed: Listed,
     pub(super) expires: Instant,
     pub(super) idle_since: Instant,
 }
@@ -31,6 +32,7 @@ pub struct Lease {
     /// The first statement, if its time shows whether its shape suits batching.
     timed_read: Option<Arc<Shape>>,
     stage: Stage,
+    pinned_for: Option<PinReason>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,6 +44,7 @@ enum Stage {
 
 impl Lease {
     pub(super) fn new(pool: Arc<Backends>, pooled: Box<Pooled>, ticket: Ticket) -> Self {
+        pooled.listed.0.set_holder(Holder::Pooler);
         Self {
             pool,
             pooled: Some(pooled),
@@ -49,6 +52,7 @@ impl Lease {
             permits: Vec::new(),
             timed_read: None,
             stage: Stage::Unused,
+            pinned_for: None,
         }
     }
 
@@ -56,6 +60,7 @@ impl Lease {
     pub(super) fn undo(mut self, state: &mut State, now: Instant) {
         self.end_ticket(state, now);
         state.leased -= 1;
+        self.listed.0.set_holder(Holder::Nobody);
         state.idle.extend(self.pooled.take());
     }
 
@@ -89,8 +94,22 @@ impl Lease {
         self.stage = Stage::InUse { is_given_up: true };
     }
 
-    /// The client keeps the backend between transactions, and is not scheduled again.
-    pub fn keep(&mut self) {
+    #[inline]
+    pub fn serve_client(&self, pid: i32) {
+        self.listed.0.set_holder(Holder::Client(pid));
+    }
+
+    /// The client keeps the backend between transactions, for a pin or else for its session.
+    #[inline]
+    pub fn keep_for(&mut self, reason: Option<PinReason>) {
+        if std::mem::replace(&mut self.pinned_for, reason) != reason {
+            *self.listed.0.pin.lock() = reason.map(|reason| (reason, Instant::now()));
+        }
+        self.keep();
+    }
+
+    /// It is not scheduled again.
+    fn keep(&mut self) {
         if self.ticket.is_some() {
             self.permits.clear();
             let pool = self.pool.clone();
@@ -142,6 +161,10 @@ impl Lease {
             let state = &mut pool.state.lock();
             self.end_ticket(state, now);
             pooled.meter.excuse();
+            pooled.listed.0.set_holder(Holder::Nobody);
+            if self.pinned_for.is_some() {
+                pooled.listed.0.pin.lock().take();
+            }
             state.leased -= 1;
             dispose(&pool, state, pooled, now);
         }

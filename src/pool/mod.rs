@@ -7,6 +7,7 @@ mod admit;
 mod backends;
 mod batch;
 mod classes;
+mod control;
 mod greeting;
 mod headcount;
 mod hold;
@@ -20,6 +21,7 @@ mod runner;
 mod sharing;
 mod site;
 mod stats;
+mod traffic;
 mod upkeep;
 
 use std::sync::Arc;
@@ -40,6 +42,7 @@ pub use registry::Pools;
 pub use runner::Runner;
 pub use site::Site;
 use tokio::sync::Notify;
+pub use traffic::{Holder, Record, Totals};
 
 use crate::admission::Gate;
 use crate::backend::Login;

@@ -1,6 +1,6 @@
 //! Finds or makes the pool for a database and a user, and follows the settings as they change.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Weak};
 
 use arc_swap::ArcSwap;
@@ -8,12 +8,19 @@ use parking_lot::Mutex;
 
 use super::rules::Rules;
 use super::site::Sites;
-use super::{Backends, Pool, Site};
+use super::stats::Stats;
+use super::traffic::Traffic;
+use super::{Backends, Pool, Site, is_move};
 use crate::backend::{Login, Secret};
 use crate::config::{Config, Database, Mode};
+use crate::protocol::{PgError, code};
 use crate::server::Server;
 
 const SITES_KEPT: usize = 64;
+/// Past this many pools, those with no client and no backend are forgotten.
+const QUIET_POOLS_KEPT: usize = 1000;
+/// How many users that the settings do not name get metric series of their own.
+const MAX_USER_LABELS: usize = 200;
 
 pub struct Pools {
     /// Changes only under the lock.
@@ -26,10 +33,11 @@ type Key = (String, String);
 
 pub(super) struct Known {
     rules: Rules,
-    sites: Sites,
+    pub sites: Sites,
     /// Kept open for logins, the latest first.
     sites_asked: Vec<Arc<Site>>,
     backends_made: u64,
+    labelled_users: BTreeSet<String>,
     /// By the user that clients log in as.
     pools: HashMap<Key, Arc<Pool>>,
     /// The same, for clients that cannot change to the present mode.
@@ -39,13 +47,29 @@ pub(super) struct Known {
     replaced: Vec<Weak<Backends>>,
     /// `None` stands for every database.
     pub paused: BTreeSet<Option<String>>,
+    /// A task is keeping the service connections of paused databases closed.
+    pub is_kept_quiet: bool,
+    pub disabled: BTreeSet<String>,
+    pub traffic: BTreeMap<String, Arc<Traffic>>,
 }
 
 impl Pools {
     pub fn new(config: Arc<Config>) -> Self {
-        let (rules, sites) = (Rules::new(&config, &Rules::default()), Sites::new(&config));
-        let (sites_asked, backends_made, pools, in_old_mode, backends, replaced, paused) = Default::default();
-        let known = Known { rules, sites, sites_asked, backends_made, pools, in_old_mode, backends, replaced, paused };
+        let known = Known {
+            rules: Rules::new(&config, &Rules::default()),
+            sites: Sites::new(&config),
+            sites_asked: Vec::new(),
+            backends_made: 0,
+            labelled_users: BTreeSet::new(),
+            pools: HashMap::new(),
+            in_old_mode: HashMap::new(),
+            backends: HashMap::new(),
+            replaced: Vec::new(),
+            paused: BTreeSet::new(),
+            is_kept_quiet: false,
+            disabled: BTreeSet::new(),
+            traffic: BTreeMap::new(),
+        };
         Self { config: config.into(), known: known.into() }
     }
 
@@ -65,11 +89,31 @@ impl Pools {
             return Some(pool.clone());
         }
         let config = self.config();
-        // Endless wrong database names must cost nothing.
-        known.pools.retain(|(name, _), pool| config.databases.contains_key(name) || is_used(pool));
+        // Endless wrong database names must cost nothing, and thousands of users who have left, little.
+        let is_crowded = known.pools.len() >= QUIET_POOLS_KEPT;
+        known.pools.retain(|(name, _), pool| {
+            is_used(pool) || (!is_crowded && (config.databases.contains_key(name) || pool.greetings.is_accepted()))
+        });
         known.in_old_mode.retain(|_, pool| Arc::strong_count(pool) > 1);
         known.backends.retain(|_, backends| backends.strong_count() > 0);
         known.make(&config, key, secret)
+    }
+
+    /// The same for a client that is logging in. If only a paused server could greet it, it waits for the pause to end.
+    pub async fn for_login(&self, database: &str, user: &str, secret: Arc<Secret>) -> Result<Arc<Pool>, PgError> {
+        loop {
+            let pool = self.get(database, user, secret.clone()).ok_or_else(|| {
+                PgError::fatal(code::UNKNOWN_DATABASE, format_args!("database \"{database}\" does not exist"))
+                    .with_hint("Add it under `databases` in the pooler's settings.")
+            })?;
+            if !pool.is_held() || pool.greetings.is_accepted() {
+                return Ok(pool);
+            }
+            match pool.await_resume().await {
+                Err(error) if !is_move(&error) => return Err(error.into_fatal()),
+                _ => {}
+            }
+        }
     }
 
     /// The site of a database name's entry, or of another database on its server. It makes no pool.
@@ -111,8 +155,10 @@ impl Pools {
         for pool in &before {
             let key = (pool.database.clone(), pool.user.clone());
             let secret = secret(&key.0, &key.1).unwrap_or_else(|| pool.login.secret.clone());
-            if known.make(&config, key.clone(), secret).is_none() {
-                known.enter(key, None);
+            match known.make(&config, key.clone(), secret) {
+                Some(new) if new.id != pool.id && pool.greetings.is_accepted() => drop(tokio::spawn(introduce(new))),
+                Some(_) => {}
+                None => known.enter(key, None),
             }
         }
         let in_use: BTreeSet<_> = known.pools.values().map(|pool| pool.id).collect();
@@ -143,10 +189,17 @@ impl Pools {
     }
 }
 
+/// Learns what a login would of the server, since the clients that move here do not log in.
+async fn introduce(pool: Arc<Pool>) {
+    if pool.await_resume().await.is_ok() {
+        _ = pool.greet(&Default::default()).await;
+    }
+}
+
 fn is_used(pool: &Arc<Pool>) -> bool {
     Arc::strong_count(pool) > 1
         || Arc::strong_count(&pool.backends) > 1
-        || pool.greetings.is_accepted()
+        || pool.config.pool.min > 0 && pool.entry_name == pool.database
         || pool.state.lock().open > 0
 }
 
@@ -199,8 +252,11 @@ impl Known {
             None => {}
         }
         self.backends_made += 1;
-        let login = Arc::new(login);
-        let backends = Backends::start(self.backends_made, database, (entry_name, entry), site, &login);
+        self.traffic.retain(|name, traffic| config.databases.contains_key(name) || Arc::strong_count(traffic) > 1);
+        let traffic = self.traffic.entry(database.into()).or_default().clone();
+        let (stats, login) = (Stats::new(entry_name, self.label(config, entry, &key.1)), Arc::new(login));
+        let backends =
+            Backends::start(self.backends_made, database, (entry_name, entry), site, &login, (stats, traffic));
         let is_elder = |old: &Arc<Backends>| (&old.database, &old.server_user) == (&key.0, &key.1);
         let elders = self.replaced.iter().filter(|old| old.upgrade().as_ref().is_some_and(is_elder));
         backends.state.lock().elders = elders.cloned().collect();
@@ -208,6 +264,15 @@ impl Known {
         backends.begin_upkeep();
         self.backends.insert(key, Arc::downgrade(&backends));
         (backends, login)
+    }
+
+    fn label<'a>(&mut self, config: &Config, entry: &Database, user: &'a str) -> &'a str {
+        let is_named =
+            entry.user.is_some() || config.users.contains_key(user) || config.password(Some(entry), user).is_some();
+        if !is_named && self.labelled_users.len() < MAX_USER_LABELS {
+            self.labelled_users.insert(user.into());
+        }
+        if is_named || self.labelled_users.contains(user) { user } else { "(other)" }
     }
 
     fn replace(&mut self, old: &Arc<Backends>) {

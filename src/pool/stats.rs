@@ -1,6 +1,6 @@
 //! A pool's metrics, and its log lines that could come in floods.
 //!
-//! Labels hold only names from the settings, and a bounded number of shapes. All the databases that `*` serves add up.
+//! Labels hold names from the settings, and a bounded number of others. All the databases that `*` serves add up.
 
 use std::collections::HashSet;
 use std::sync::Arc;

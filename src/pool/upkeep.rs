@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
+use super::traffic::Listed;
 use super::{Backends, Pooled, State};
 use crate::admission::{Refusal, Ticket};
 use crate::backend::Backend;
@@ -49,7 +50,7 @@ pub(super) async fn run(pool: Weak<Backends>, has_waiters: Arc<Notify>) {
                 state.idle.len(),
                 state.leased,
                 state.open,
-                state.scheduler.waiting(),
+                state.scheduler.waiting() + state.held,
                 state.scheduler.limit(),
             ]);
             // A tick looks at every waiter, so a long queue is looked at less often.
@@ -191,14 +192,15 @@ impl Backends {
         self.put(state, pooled, Instant::now());
     }
 
-    fn pooled(&self, state: &State, backend: Backend, place: Place, generation: u32) -> Box<Pooled> {
+    fn pooled(self: &Arc<Self>, state: &State, backend: Backend, place: Place, generation: u32) -> Box<Pooled> {
         let now = Instant::now();
         let lifetime = state.config.max_lifetime.mul_f64(1.0 - LIFETIME_JITTER * rand::random::<f64>());
+        let meter = self.site.server.meter(&backend, &place);
         Box::new(Pooled {
-            meter: self.site.server.meter(&backend, &place),
+            listed: Listed::new(self, &backend, meter.clone(), generation),
+            meter,
             backend,
             place,
-            generation,
             expires: now + lifetime,
             idle_since: now,
         })

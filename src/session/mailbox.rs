@@ -7,6 +7,7 @@ use std::task::Context;
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 
+use super::presence::Presence;
 use crate::protocol::frame::HEADER_LEN;
 use crate::protocol::startup::CancelKey;
 
@@ -35,6 +36,7 @@ struct Backlog {
 
 pub struct Mailbox {
     pub key: CancelKey,
+    pub presence: Presence,
     signals: AtomicU8,
     /// The pid of a listener's backend, while it has one.
     backend: AtomicI32,
@@ -46,6 +48,7 @@ impl Mailbox {
     pub fn new(key: CancelKey) -> Self {
         Self {
             key,
+            presence: Presence::default(),
             signals: AtomicU8::new(0),
             backend: AtomicI32::new(0),
             waker: AtomicWaker::new(),

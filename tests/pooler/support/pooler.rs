@@ -61,6 +61,44 @@ impl Pooler {
         self.endpoint().connect()
     }
 
+    /// A client of the console, as the process's own user.
+    #[track_caller]
+    pub fn console(&self) -> Client {
+        let user = uzers::get_current_username().unwrap().into_string().unwrap();
+        Endpoint::unix(self.folder.path(), self.port, &user, "pgsluice").connect()
+    }
+
+    /// Replaces the settings file, without telling the process.
+    pub fn rewrite(&self, settings: &str) {
+        fs::write(self.folder.path().join("pgsluice.yaml"), settings).unwrap();
+    }
+
+    #[track_caller]
+    pub fn reload(&self, settings: &str) {
+        self.rewrite(settings);
+        self.console().run("RELOAD");
+    }
+
+    /// Some columns of a SHOW command's rows, with `|` between the values.
+    #[track_caller]
+    pub fn show(&self, topic: &str, columns: &[&str]) -> Vec<String> {
+        let replies = self.console().run(&format!("SHOW {topic}"));
+        let (mut rest, mut names) = (&replies.0[0].body[2..], Vec::new());
+        while let Some(end) = rest.iter().position(|byte| *byte == 0) {
+            names.push(String::from_utf8_lossy(&rest[..end]));
+            rest = &rest[end + 19..];
+        }
+        let places: Vec<_> =
+            columns.iter().map(|column| names.iter().position(|name| name == column).unwrap()).collect();
+        let pick = |values: Vec<String>| places.iter().map(|&place| &*values[place]).collect::<Vec<_>>().join("|");
+        replies.tagged(b'D').map(|row| pick(row.values())).collect()
+    }
+
+    #[track_caller]
+    pub fn await_row(&self, topic: &str, columns: &[&str], row: &str) {
+        eventually(&format!("SHOW {topic} has {row}"), || self.show(topic, columns).iter().any(|found| found == row));
+    }
+
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.folder.path().join("log")).unwrap()).into()
     }

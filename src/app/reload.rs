@@ -1,0 +1,78 @@
+//! Puts new settings in force, on HUP or from the console. Whatever can fail comes before anything changes.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use metrics::{counter, gauge};
+use tokio::signal::unix::Signal;
+use tokio::sync::mpsc;
+
+use super::{descriptors, supervisor};
+use crate::admin::console::{Change, ChangeRequest};
+use crate::auth::Authenticator;
+use crate::client::{Entrance, Frontend};
+use crate::config::Config;
+
+/// Makes changes one at a time, for as long as the process runs.
+pub async fn serve(frontend: Arc<Frontend>, mut hang_up: Signal, mut requests: mpsc::Receiver<ChangeRequest>) {
+    let at_start = frontend.config();
+    let is_current = gauge!("pgsluice_last_reload_succeeded");
+    is_current.set(1);
+    loop {
+        let (change, answer) = tokio::select! {
+            _ = hang_up.recv() => {
+                tracing::info!("reloading on HUP");
+                (Change::Reload, None)
+            }
+            Some((change, answer)) = requests.recv() => (change, Some(answer)),
+        };
+        let is_reload = matches!(change, Change::Reload);
+        let reloading = supervisor::reloading();
+        let outcome = apply(&frontend, change).await.map_err(|cause| format!("{cause:#}"));
+        let outcome = outcome.map(|()| restart_warning(&at_start, &frontend.config()));
+        drop(reloading);
+        if is_reload {
+            is_current.set(u8::from(outcome.is_ok()));
+            counter!("pgsluice_reloads_total", "outcome" => if outcome.is_ok() { "ok" } else { "failed" }).increment(1);
+        }
+        match &outcome {
+            Ok(Some(warning)) => tracing::warn!("new settings are in force, but {warning}"),
+            Ok(None) => tracing::info!("new settings are in force"),
+            Err(cause) => tracing::error!(cause, "the running settings stay in force"),
+        }
+        answer.into_iter().zip([outcome]).for_each(|(answer, outcome)| _ = answer.send(outcome));
+    }
+}
+
+fn restart_warning(at_start: &Config, config: &Config) -> Option<String> {
+    let keys = at_start.needs_restart(config);
+    (!keys.is_empty()).then(|| format!("it takes a restart to change {}", keys.join(", ")))
+}
+
+async fn apply(frontend: &Arc<Frontend>, change: Change) -> anyhow::Result<()> {
+    let (running, is_reload) = (frontend.config(), matches!(change, Change::Reload));
+    let prepare = move || {
+        let config = match change {
+            Change::Reload => running.reload(),
+            Change::Set { key, value } => running.with(&key, &value),
+        };
+        // Even a bad file must not keep the log from following its rotation.
+        let config = config.inspect_err(|_| _ = super::logging::apply(&running.log))?;
+        let entrance = Entrance::new(&config)?;
+        let access = Authenticator::prepare(&config).map_err(anyhow::Error::msg)?;
+        // The last thing that can fail, since it takes effect.
+        super::logging::apply(&config.log)?;
+        if is_reload {
+            super::logging::report_notes(&config);
+        }
+        anyhow::Ok((Arc::new(config), entrance, access))
+    };
+    let (config, entrance, access) =
+        tokio::task::spawn_blocking(prepare).await.context("reading the settings failed")??;
+    let limits = descriptors::client_limits(&config);
+    frontend.entrance.store(Arc::new(entrance));
+    frontend.authenticator.install(access);
+    frontend.reload(config.clone(), limits.clients, limits.connections);
+    super::serve::open_minimum_pools(&config, frontend);
+    Ok(())
+}
