@@ -1,5 +1,6 @@
 //! What operators see: the status page, `/metrics`, `/healthz` and `/readyz`.
 
+pub mod console;
 mod listener;
 mod status;
 

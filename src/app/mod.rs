@@ -3,8 +3,10 @@
 mod check;
 mod descriptors;
 mod logging;
+mod reload;
 mod serve;
 mod shutdown;
+mod supervisor;
 mod warm;
 
 use std::io::Write;

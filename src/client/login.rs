@@ -28,13 +28,13 @@ pub(super) async fn log_in(wire: Wire, mut seat: Seat) {
     shorten_names(&mut startup, &seat.frontend);
     if is_console(&startup.database) {
         return match Box::pin(admit_operator(&mut wire, &seat.frontend, &startup, origin)).await {
-            Ok(rights) => Box::pin(seat.into_console(wire, startup, rights)).await,
+            Ok(rights) => Box::pin(seat.into_console(wire, startup, origin, rights)).await,
             Err(denial) => deny(wire, &seat.frontend, origin, denial).await,
         };
     }
     let admitted = Box::pin(admit(&mut wire, &mut seat, &mut startup, origin, is_paced)).await;
     let registered =
-        admitted.and_then(|(pool, greeting)| Ok((seat.register(&pool, startup.cancel_secret_len())?, pool, greeting)));
+        admitted.and_then(|(pool, greeting)| Ok((seat.register(&pool, &startup, origin)?, pool, greeting)));
     let (mailbox, pool, greeting) = match registered {
         Ok(registered) => registered,
         Err(denial) => return deny(wire, &seat.frontend, origin, denial).await,
@@ -49,6 +49,7 @@ pub(super) async fn log_in(wire: Wire, mut seat: Seat) {
         pool,
         seat,
         discarding: 0,
+        shown: None,
         last_refusal: None,
         watchdog,
     });
@@ -102,10 +103,7 @@ async fn admit(
     }
     startup.write_negotiation(wire.output.tail());
     let secret = authenticate(wire, frontend, startup, origin).await?;
-    let pool = frontend.pools.get(database, user, secret).ok_or_else(|| {
-        PgError::fatal(code::UNKNOWN_DATABASE, format_args!("database \"{database}\" does not exist"))
-            .with_hint("Add it under `databases` in the pooler's settings.")
-    })?;
+    let pool = unless_gone(wire, frontend.pools.for_login(database, user, secret)).await?;
     startup.settings.splice(..0, pool.config.settings.iter().cloned());
     let greeting = unless_gone(wire, pool.greet(&startup.settings.iter().cloned().collect())).await?;
     Ok((pool, greeting))

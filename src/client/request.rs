@@ -59,6 +59,7 @@ impl Client {
             return Ok(());
         }
         let arrival = Instant::now();
+        self.mailbox.presence.note_request(arrival);
         let opening = self.opening()?;
         if let Some(opening) = &opening
             && self.answer_locally(opening, arrival).await?

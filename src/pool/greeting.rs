@@ -114,6 +114,10 @@ impl Pool {
     pub async fn greet(self: &Arc<Self>, settings: &Settings) -> Result<Arc<Greeting>, PgError> {
         let (greetings, server) = (&self.greetings, &self.site.server);
         greetings.doubt_before(server.changed_at());
+        // A paused database is left alone.
+        if let Some(greeting) = self.is_held().then(|| greetings.last_known(settings)).flatten() {
+            return Ok(greeting);
+        }
         if let Some(greeting) = greetings.known(settings).filter(|_| greetings.is_younger_than(MAX_AGE)) {
             if !greetings.is_younger_than(REFRESH_AGE)
                 && let Ok(turn) = greetings.turn.clone().try_lock_owned()

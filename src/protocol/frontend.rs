@@ -114,13 +114,18 @@ impl<'a> Bind<'a> {
 
     /// How many parameters there are, and whether the first result column is asked for in binary.
     pub fn layout(&self) -> Result<(usize, bool), Malformed> {
+        self.layout_at(0)
+    }
+
+    /// The same for any result column.
+    pub fn layout_at(&self, column: usize) -> Result<(usize, bool), Malformed> {
         let mut fields = Fields(self.arguments);
         read_formats(&mut fields)?;
         let count = fields.count()?;
         for _ in 0..count {
             fields.value()?;
         }
-        Ok((count, is_binary(read_formats(&mut fields)?, 0)))
+        Ok((count, is_binary(read_formats(&mut fields)?, column)))
     }
 }
 

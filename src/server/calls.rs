@@ -42,6 +42,7 @@ pub struct Meter {
     /// When the lease started, and the time past which it is slow.
     leased: AtomicU64,
     slow_after: AtomicU64,
+    pub usage: super::usage::Usage,
 }
 
 impl Calls {
@@ -71,7 +72,8 @@ impl Calls {
 
     pub fn meter(self: &Arc<Self>, pid: i32, adds_to_load: bool) -> Arc<Meter> {
         let [began, spent, leased, slow_after] = [NEVER, 0, 0, NEVER].map(AtomicU64::new);
-        let meter = Arc::new(Meter { calls: self.clone(), pid, adds_to_load, began, spent, leased, slow_after });
+        let usage = Default::default();
+        let meter = Arc::new(Meter { calls: self.clone(), pid, adds_to_load, began, spent, leased, slow_after, usage });
         self.meters.lock().push(Arc::downgrade(&meter));
         meter
     }
@@ -162,6 +164,7 @@ impl Meter {
         if self.adds_to_load {
             self.calls.load.fetch_add(1, Relaxed);
         }
+        self.usage.reset();
         self.spent.store(0, Relaxed);
         self.leased.store(self.calls.micros(now), Relaxed);
         self.slow_after.store(slow_after.map_or(NEVER, |limit| limit.as_micros() as u64), Relaxed);
@@ -177,6 +180,7 @@ impl Meter {
     pub fn start(&self) {
         if !self.is_working() {
             self.began.store(self.calls.micros(Instant::now()), Relaxed);
+            self.usage.begin(self.began.load(Relaxed));
         }
     }
 
@@ -193,6 +197,7 @@ impl Meter {
             self.began.store(NEVER, Relaxed);
             let took = calls.micros(Instant::now()).saturating_sub(began);
             self.spent.store(self.spent.load(Relaxed).saturating_add(took), Relaxed);
+            self.usage.end(statements, || began + took);
             calls.note_exchange(took);
             match calls.slow_call {
                 Some(limit) if began >= calls.evidence_from.load(Relaxed) => {
@@ -200,6 +205,8 @@ impl Meter {
                 }
                 _ => {}
             }
+        } else {
+            self.usage.end(statements, || calls.micros(Instant::now()));
         }
     }
 

@@ -21,6 +21,7 @@ mod shares;
 mod status;
 mod steering;
 mod turn;
+mod usage;
 
 use std::io;
 use std::sync::Arc;

@@ -1,6 +1,7 @@
 //! A client's state as a value: everything that must follow it from one backend to the next.
 
 mod mailbox;
+mod presence;
 mod sequences;
 mod settings;
 mod statements;

@@ -14,7 +14,7 @@ mod verdict;
 
 pub use command::{Action, Command, Kind, Lone, Operand};
 pub use hints::Pattern;
-pub use lexer::Dialect;
+pub use lexer::{Dialect, Lexer, Token};
 pub use rewrite::{Edits, Shifts};
 pub use scan::{SequenceRead, scan_routine};
 pub use shape::{Shape, ShapeUse, Shapes, Sql};

@@ -27,6 +27,7 @@ impl Relay<'_> {
         self.lease.backend.wire.input = input;
         if self.ledger.is_empty() {
             self.lease.meter.finish();
+            self.lease.meter.usage.set_in_transaction(self.status != Status::Idle || self.ledger.is_unsynced());
             let flow = &mut self.flow;
             (flow.is_held, flow.names_changed, flow.unnamed_changed, flow.describing) = (false, None, None, None);
             flow.must_finish &= self.ledger.is_unsynced();

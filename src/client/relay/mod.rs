@@ -129,6 +129,7 @@ impl<'a> Relay<'a> {
         pin: Option<Pin>,
         opening: Option<Opening>,
     ) -> Result<(), Exit> {
+        lease.serve_client(client.mailbox.key.pid);
         let mut relay = Self {
             client,
             lease: lease.begin().map_err(Failure::from)?,
@@ -180,7 +181,7 @@ impl<'a> Relay<'a> {
                     if !self.keeps_backend() {
                         return Ok(());
                     }
-                    self.lease.keep();
+                    self.lease.keep_for(self.pin.as_ref().and_then(Pin::reason));
                     self.rest();
                 }
             }
@@ -211,7 +212,7 @@ impl<'a> Relay<'a> {
                         self.client.seat.frontend.cache.drop_entries(&self.client.pool);
                     }
                     if !self.flow.withholds_ready {
-                        _ = self.client.wire.poll_flush(cx);
+                        _ = self.client.poll_flush(cx);
                     }
                     return Poll::Ready(Ok(Pause::AtRest));
                 }
