@@ -147,12 +147,13 @@ impl Answers {
         let mut silence = None;
         let asking = async {
             loop {
-                if let Some(trouble) = server.share(Instant::now()).err().filter(|_| !server.is_answering()) {
-                    return refused(Refusal::BreakerOpen(trouble));
-                }
                 match self.ask(&inquiry, false).await {
                     Answer::Silence(cause) => silence = Some(cause),
                     answer => return answer,
+                }
+                // Not before asking: this login may be the only one with which the server can be found.
+                if let Some(trouble) = server.share(Instant::now()).err().filter(|_| !server.is_answering()) {
+                    return refused(Refusal::BreakerOpen(trouble));
                 }
                 sleep(RETRY_PAUSE.mul_f64(1.0 + rand::random::<f64>())).await;
             }
@@ -248,4 +249,54 @@ impl Answers {
 fn refused(refusal: Refusal) -> Answer {
     counter!("pgsluice_logins_refused_total", &refusal.labels()).increment(1);
     Answer::Error(PgError::from(refusal).into_fatal())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Password;
+
+    fn subject(kind: Kind, user: &str) -> Subject {
+        Subject { kind, database: "app".into(), user: user.into() }
+    }
+
+    fn yes(password: &str) -> Answer {
+        Answer::Yes(Arc::new(Secret::new(Password::Plain(password.into()))))
+    }
+
+    #[test]
+    fn a_yes_is_asked_again_when_it_is_old_doubted_or_from_other_settings() {
+        let (answers, now) = (Answers::default(), Instant::now());
+        *answers.valid_from.lock() = now - MAX_TRY_AGE * 2;
+        let holds_after = |kind, seconds| {
+            answers.record((subject(kind, "u"), [0; 32]), yes("a"), now - Duration::from_secs(seconds));
+            answers.at_hand(&subject(kind, "u"), &[0; 32]).is_some()
+        };
+        assert_eq!([11, 2].map(|age| holds_after(Kind::Lookup, age)), [false, true]);
+        assert_eq!([26, 11].map(|age| holds_after(Kind::Password, age)), [false, true]);
+        answers.doubt(&subject(Kind::Lookup, "u"));
+        assert!(answers.at_hand(&subject(Kind::Lookup, "u"), &[0; 32]).is_none());
+        answers.doubt_all();
+        assert!(answers.at_hand(&subject(Kind::Password, "u"), &[0; 32]).is_none());
+    }
+
+    #[test]
+    fn only_a_newer_password_or_its_own_refusal_ends_a_yes() {
+        let (answers, user) = (Answers::default(), subject(Kind::Password, "u"));
+        let record = |subject: &Subject, password, answer| {
+            answers.record((subject.clone(), [password; 32]), answer, Instant::now())
+        };
+        let holds = |password| answers.last_yes(&user, &[password; 32]).is_some();
+        record(&user, 1, yes("a"));
+        record(&user, 1, Answer::Silence(String::new()));
+        record(&user, 2, Answer::No(String::new()));
+        for number in 0..5 * MAX_LATEST {
+            record(&subject(Kind::Password, &number.to_string()), 1, Answer::No(String::new()));
+        }
+        assert!(holds(1) && !holds(2) && answers.latest.len() <= MAX_LATEST);
+        record(&user, 2, yes("b"));
+        assert!(!holds(1) && holds(2));
+        record(&user, 2, Answer::No(String::new()));
+        assert!(!holds(2));
+    }
 }

@@ -75,7 +75,8 @@ impl<'a> Attempt<'a> {
                 PgError::fatal(code::INVALID_AUTHORIZATION, "connection requires a valid client certificate")
             })?;
             if needed == ClientCert::Named {
-                check(AuthMethod::Cert, subject.common_name)?;
+                let name = if demand.is_distinguished { Some(subject.distinguished_name) } else { subject.common_name };
+                check(AuthMethod::Cert, name)?;
             }
         }
         if demand.method == AuthMethod::Peer {
@@ -244,8 +245,9 @@ impl<'a> Attempt<'a> {
         let Some((question, service)) = prepare() else { return Ok(Err("the database is no longer served".into())) };
         let (entry, client) = (home.entry_name.into(), self.applicant.address);
         let deadline = Instant::now() + home.entry.admission.queue.max_wait;
-        let asking = answers.get(Inquiry { subject, fingerprint, question, service, entry, client, deadline });
-        match super::unless_gone(wire, async { Ok(Box::pin(asking).await) }).await? {
+        let asking =
+            Box::pin(answers.get(Inquiry { subject, fingerprint, question, service, entry, client, deadline }));
+        match super::unless_gone(wire, async { Ok(asking.await) }).await? {
             Answer::Yes(secret) => Ok(Ok(secret)),
             Answer::No(cause) | Answer::Silence(cause) => Ok(Err(cause)),
             Answer::Error(error) => Err(error.into()),

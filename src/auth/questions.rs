@@ -86,6 +86,7 @@ async fn try_login(service: &Service, dbname: &str, user: &str, password: Option
     let proven = if secret.password.is_some() { secret.reduced(user).map(Arc::new) } else { Some(secret) };
     match (proven, &failure, failure.as_ref().and_then(Failure::refusal)) {
         (Some(_), _, Some(refusal)) => Answer::Error(refusal.clone()),
+        (None, _, Some(refusal)) if refusal.is(code::CONNECTION_FAILURE) => Answer::Error(refusal.clone()),
         (None, _, Some(refusal)) => Answer::No(format!("the server refused it: {refusal}")),
         (_, Some(failure), None) => Answer::Silence(failure.to_string()),
         (Some(secret), None, _) => Answer::Yes(secret),

@@ -41,12 +41,15 @@ pub enum ClientCert {
 pub struct Demand {
     pub method: AuthMethod,
     pub certificate: Option<ClientCert>,
+    /// A certificate's name is its whole subject, not its common name.
+    pub is_distinguished: bool,
     pub map: Option<String>,
 }
 
 impl From<AuthMethod> for Demand {
     fn from(method: AuthMethod) -> Self {
-        Self { method, certificate: (method == AuthMethod::Cert).then_some(ClientCert::Named), map: None }
+        let certificate = (method == AuthMethod::Cert).then_some(ClientCert::Named);
+        Self { method, certificate, is_distinguished: false, map: None }
     }
 }
 
@@ -159,8 +162,8 @@ impl Demand {
             ("clientcert", _) => {
                 return Err("`clientcert` takes verify-full, or verify-ca unless the method is cert".into());
             }
-            ("clientname", "cn") => {}
-            ("clientname", _) => return Err("only `clientname=CN` is supported".into()),
+            ("clientname", part @ ("cn" | "dn")) => self.is_distinguished = part == "dn",
+            ("clientname", _) => return Err("`clientname` takes CN or DN".into()),
             // Its value could be a password.
             _ => return Err(format!("the option `{}` is not supported", name.escape_debug())),
         }
@@ -239,7 +242,7 @@ mod tests {
             ("host all all all cert", "only for `hostssl`"),
             ("host all all all peer", "only for `local`"),
             ("host all all all md5 clientcert=verify-ca", "only for `hostssl`"),
-            ("hostssl all all all cert clientname=DN", "only `clientname=CN`"),
+            ("hostssl all all all cert clientname=O", "takes CN or DN"),
             ("local all all md5 map=m", "peer and cert"),
             ("local all /(a md5", "regular expression"),
             ("local all all", "ends before its method"),

@@ -1,5 +1,6 @@
 //! Who gets in, with psql as the client.
 
+mod certificates;
 mod console;
 mod lookups;
 mod methods;
@@ -98,12 +99,8 @@ impl Scene {
     /// Logs in as the owner with the right password, except where `changes` say otherwise. Returns psql's output or
     /// its error.
     fn psql(&self, pooler: &Pooler, changes: &str, sql: &str) -> Result<String, String> {
-        let changes = changes.replace("SOCKET", pooler.folder.path().to_str().unwrap());
-        let target = format!("host=127.0.0.1 port={} dbname=NAME user=NAME password={PASSWORD} {changes}", pooler.port);
-        let mut psql = Command::new(Postgres::program("psql"));
-        let output = psql.env("HOME", self.files.path()).args(["-XAtwc", sql, &self.fill(&target)]).output().unwrap();
-        let text = |bytes| String::from_utf8_lossy(bytes).trim().to_string();
-        if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
+        let socket = format!("{} hostaddr=''", pooler.folder.path().display());
+        pooler.endpoint().psql(&self.fill(&changes.replace("SOCKET", &socket)), sql)
     }
 
     fn log_in(&self, pooler: &Pooler, changes: &str) -> Result<String, String> {
@@ -142,6 +139,12 @@ fn challenge(endpoint: &Endpoint) -> u8 {
     let mut client = endpoint.open();
     client.send(&[endpoint.startup_packet()]);
     client.until(b'R').0[0].body[3]
+}
+
+/// Logs in through a load balancer that reports this address.
+fn from_address(endpoint: &Endpoint, address: &str) -> Result<(), String> {
+    let preface = format!("PROXY TCP4 {address} 127.0.0.1 40000 6432\r\n").into();
+    Endpoint { preface, ..endpoint.clone() }.try_connect().map(drop).map_err(|error| error.field('M'))
 }
 
 fn with_password(endpoint: Endpoint, password: &str) -> Endpoint {

@@ -4,13 +4,6 @@ use super::*;
 
 const SETTINGS: &str = "auth: {hba_file: FILES/hba}\nusers: {NAME: {password: 'VERIFIER'}}";
 
-/// Logs in through a load balancer that reports this address.
-pub fn from_address(endpoint: &Endpoint, address: &str) -> Result<(), String> {
-    let mut client = endpoint.open();
-    client.send(&[format!("PROXY TCP4 {address} 127.0.0.1 40000 6432\r\n").into_bytes()]);
-    client.log_in().map_err(|error| error.field('M'))
-}
-
 #[test]
 fn the_first_rule_that_matches_decides_and_no_rule_means_no_entry() {
     let scene = Scene::new();

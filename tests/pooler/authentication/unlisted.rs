@@ -2,7 +2,6 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use super::rules::from_address;
 use super::*;
 
 const TRIES: &str = "pgsluice_auth_tries_total";
