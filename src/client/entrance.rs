@@ -31,9 +31,14 @@ pub struct Entrance {
 impl Entrance {
     /// Reads every file that TLS needs, on the servers' side too. It changes nothing.
     pub fn new(config: &Config) -> anyhow::Result<Self> {
+        let mut checked = Vec::new();
         for (name, database) in &config.databases {
-            let checked = Address::all_of(database).try_for_each(|address| address.check_tls());
-            checked.with_context(|| format!("server_tls of database `{name}`"))?;
+            for address in Address::all_of(database) {
+                if !checked.contains(&address) {
+                    address.check_tls().with_context(|| format!("server_tls of database `{name}`"))?;
+                    checked.push(address);
+                }
+            }
         }
         // Clients that reconnect in a loop come back at the login rate, and must leave some over.
         let spare = |logins: Rate| Rate {

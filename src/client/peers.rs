@@ -4,13 +4,13 @@
 //! tag, and a cancel goes only to a peer that has its tag. So a made-up key costs next to nothing: all of them share
 //! at most one roll call a second. A peer answers with its tag, and never passes anything on.
 
+use std::collections::HashSet;
 use std::io;
-use std::net::SocketAddr;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use futures_util::future::{FutureExt, join_all};
+use futures_util::future::join_all;
 use futures_util::stream::iter;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep_until, timeout};
@@ -53,7 +53,7 @@ struct Roll {
     /// When the latest roll call began, or will.
     called_at: Option<Instant>,
     is_calling: bool,
-    answers: Vec<(u16, SocketAddr, Instant)>,
+    answers: Vec<(u16, Address, Instant)>,
 }
 
 pub struct Peers {
@@ -98,12 +98,12 @@ impl Peers {
                 let roll = changes.borrow_and_update();
                 let mut fresh = roll.answers.iter().filter(|(.., heard)| *heard + ROLL_LIFETIME > arrival);
                 let candidate = fresh.find(|(tag, peer, _)| *tag == tag_of(key.pid) && !tried.contains(peer));
-                (candidate.map(|(_, peer, _)| *peer), !roll.is_calling && roll.called_at >= Some(arrival))
+                (candidate.map(|(_, peer, _)| peer.clone()), !roll.is_calling && roll.called_at >= Some(arrival))
             };
             if let Some(peer) = candidate {
                 self.forwards.pass((arrival + FORWARD_TIMEOUT).into_std()).await.ok()?;
                 let _connection = self.connections.acquire().await.ok()?;
-                if ask(peer, key, is_encrypted).await.is_some_and(|(is_found, _)| is_found) {
+                if ask(&peer, key, is_encrypted).await.is_some_and(|(is_found, _)| is_found) {
                     return Some(true);
                 }
                 tried.push(peer);
@@ -134,30 +134,24 @@ impl Peers {
 async fn call_roll(names: Arc<[Address]>, roll: watch::Sender<Roll>, start: Instant) {
     sleep_until(start).await;
     metrics::counter!("pgsluice_peer_roll_calls_total").increment(1);
-    let mut peers: Vec<_> =
-        join_all(names.iter().map(Address::resolve)).await.into_iter().flatten().flatten().collect();
-    peers.sort_unstable();
-    peers.dedup();
-    peers.truncate(MAX_PEERS);
-    let nobody = CancelKey::default();
-    let call = |peer| {
-        ask(peer, &nobody, false).map(move |answer| (peer, answer)).map(|(peer, answer)| {
-            roll.send_modify(|roll| {
-                roll.answers.retain(|(_, known, heard)| *known != peer && heard.elapsed() < ROLL_LIFETIME);
-                roll.answers.extend(answer.map(|(_, tag)| (tag, peer, Instant::now())));
-            });
-        })
-    };
-    iter(peers).for_each_concurrent(MAX_CONNECTIONS, call).await;
+    let mut seen = HashSet::new();
+    let found = join_all(names.iter().map(Address::spread)).await.into_iter().flatten().flatten();
+    let peers: Vec<_> = found.filter(|peer| seen.insert(peer.place.clone())).take(MAX_PEERS).collect();
+    iter(peers).for_each_concurrent(MAX_CONNECTIONS, |peer| call(peer, &roll)).await;
     roll.send_modify(|roll| roll.is_calling = false);
 }
 
+async fn call(peer: Address, roll: &watch::Sender<Roll>) {
+    let answer = ask(&peer, &CancelKey::default(), false).await;
+    roll.send_modify(|roll| {
+        roll.answers.retain(|(_, known, heard)| *known != peer && heard.elapsed() < ROLL_LIFETIME);
+        roll.answers.extend(answer.map(|(_, tag)| (tag, peer, Instant::now())));
+    });
+}
+
 /// Whether the peer knows the key, and its tag.
-async fn ask(peer: SocketAddr, key: &CancelKey, is_encrypted: bool) -> Option<(bool, u16)> {
-    let mut address = Address::new(&peer.ip().to_string(), peer.port()).at(peer);
-    if is_encrypted {
-        address = address.with_tls(&ServerTlsConfig::default());
-    }
+async fn ask(peer: &Address, key: &CancelKey, is_encrypted: bool) -> Option<(bool, u16)> {
+    let address = if is_encrypted { peer.clone().with_tls(&ServerTlsConfig::default()) } else { peer.clone() };
     let exchange = async {
         let (mut wire, _) = address.connect().await?;
         key.write_peer_request(wire.output.tail());

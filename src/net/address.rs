@@ -102,6 +102,14 @@ impl Address {
         })
     }
 
+    /// One for each address of its name.
+    pub async fn spread(&self) -> io::Result<Vec<Self>> {
+        match self.place {
+            Place::Host(..) => Ok(self.resolve().await?.into_iter().map(|address| self.at(address)).collect()),
+            _ => Ok(vec![self.clone()]),
+        }
+    }
+
     /// Tries each address of a name in turn. Also returns the way that worked, which is the way that cancels must go.
     pub async fn connect(&self) -> io::Result<(Wire, Self)> {
         if let Place::Unix(path) = &self.place {
@@ -114,6 +122,8 @@ impl Address {
                     let mode = if wire.tls().is_some() { SslMode::Require } else { SslMode::Disable };
                     return Ok((wire, Self { mode, ..self.at(candidate) }));
                 }
+                // It says more than that nothing listens at the name's other addresses.
+                Err(_) if TlsError::within(&failure).is_some() => {}
                 Err(error) => failure = error,
             }
         }
@@ -156,7 +166,11 @@ impl Address {
                 _ => return Err(io::Error::other("the server answered the request for TLS with unencrypted data")),
             }
         }
-        tls.connect(wire).await
+        match tls.connect(wire).await {
+            // Some servers hang up rather than say what they dislike.
+            Err(error) if self.mode == SslMode::Prefer => Err(TlsError::new(error).into()),
+            outcome => outcome,
+        }
     }
 }
 
