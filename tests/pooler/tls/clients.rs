@@ -118,6 +118,19 @@ fn changed_files_take_effect_once_they_match_and_drop_nobody() {
 }
 
 #[test]
+fn a_reload_turns_tls_on_and_a_bad_pair_changes_nothing() {
+    let (pki, (_database, pooler)) = (Pki::default(), setup(""));
+    let (mut client, base) =
+        (pooler.connect(), fs::read_to_string(pooler.folder.path().join("pgsluice.yaml")).unwrap());
+    pooler.reload(&format!("{base}tls: {{{}, mode: require}}", pki.pair("server")));
+    pooler.rewrite(&format!("{base}tls: {{cert: {}, key: {}}}", pki.path("ca.crt"), pki.path("server.key")));
+    assert!(pooler.console().query("RELOAD").error().field('M').contains("it is not the key of"));
+    assert_eq!(verified(&pki, "ca.crt", &pooler, "").unwrap(), "1");
+    assert!(pooler.endpoint().try_connect().is_err());
+    assert_eq!(client.value("SELECT 2"), "2");
+}
+
+#[test]
 fn a_login_may_come_in_records_of_one_byte() {
     let (pki, _database, pooler) = secure_setup("", "");
     let mut client = Endpoint { trickles: true, ..encrypted(&pki, &pooler) }.connect();
