@@ -49,10 +49,11 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     tokio::spawn(obey_pauses(frontend.clone(), pause, resume));
 
     let is_ready = Arc::new(AtomicBool::new(false));
+    let mut http = JoinSet::new();
     if let Some(address) = config.http.listen {
         let listener = bind_tcp(address, config.reuse_port).with_context(|| format!("cannot listen on {address}"))?;
         tracing::info!(address = %listener.local_addr()?, "serving HTTP");
-        tokio::spawn(admin::serve_http(listener, metrics, is_ready.clone(), frontend.clone()));
+        http.spawn(admin::serve_http(listener, metrics, is_ready.clone(), frontend.clone()));
     }
     let (mut accepting, is_open) = (JoinSet::new(), watch::Sender::new(()));
     let listeners = Listener::open_all(&config)?;
@@ -84,6 +85,11 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         }
         drop(is_open);
         accepting.join_all().await;
+        if config.reuse_port {
+            // Or probes that are meant for the successor would find this process unready.
+            http.shutdown().await;
+        }
+        tracing::info!("stopped listening");
         drain(manner, &frontend, config.shutdown_grace).await;
     };
     shutdown.unless_hurried(stop).await;
