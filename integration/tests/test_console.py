@@ -13,6 +13,7 @@ import pytest
 from harness.database import Database
 from harness.pooler import POOL_SIZE, Pooler
 from harness.postgres import USER
+from harness.programs import JAVA
 from harness.waiting import PATIENCE, wait_until
 
 
@@ -55,6 +56,10 @@ def test_asyncpg_with_a_pool(console: Database, db: Database) -> None:
     stats = asyncio.run(read())
     assert (stats["database"], stats["total_xact_count"], stats["total_bind_count"]) == (db.name, Decimal(1), None)
     assert 1_000_000 < stats["total_sent"] < 1_002_000
+
+
+def test_jdbc(console: Database, db: Database) -> None:
+    assert console.run(*JAVA, "Console").splitlines() == [f"{db.name} 1"] * 10
 
 
 def test_debians_exporter(console: Database, db: Database) -> None:

@@ -6,10 +6,11 @@ use anyhow::Context;
 use metrics::{counter, gauge};
 use tokio::signal::unix::Signal;
 use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
 
-use super::{descriptors, supervisor};
+use super::{descriptors, logging, supervisor};
 use crate::admin::console::{Change, ChangeRequest};
-use crate::auth::Authenticator;
+use crate::auth::{Access, Authenticator};
 use crate::client::{Entrance, Frontend};
 use crate::config::Config;
 
@@ -49,26 +50,23 @@ fn restart_warning(at_start: &Config, config: &Config) -> Option<String> {
     (!keys.is_empty()).then(|| format!("it takes a restart to change {}", keys.join(", ")))
 }
 
-async fn apply(frontend: &Arc<Frontend>, change: Change) -> anyhow::Result<()> {
-    let (running, is_reload) = (frontend.config(), matches!(change, Change::Reload));
-    let prepare = move || {
-        let config = match change {
-            Change::Reload => running.reload(),
-            Change::Set { key, value } => running.with(&key, &value),
-        };
-        // Even a bad file must not keep the log from following its rotation.
-        let config = config.inspect_err(|_| _ = super::logging::apply(&running.log))?;
-        let entrance = Entrance::new(&config)?;
-        let access = Authenticator::prepare(&config).map_err(anyhow::Error::msg)?;
-        // The last thing that can fail, since it takes effect.
-        super::logging::apply(&config.log)?;
-        if is_reload {
-            super::logging::report_notes(&config);
-        }
-        anyhow::Ok((Arc::new(config), entrance, access))
+/// Reads files, and changes nothing but the log.
+fn prepare(running: &Config, change: Change) -> anyhow::Result<(Arc<Config>, Entrance, Access)> {
+    let config = match change {
+        Change::Reload => running.reload().inspect(logging::report_notes)?,
+        Change::Set { key, value } => running.with(&key, &value)?,
     };
-    let (config, entrance, access) =
-        tokio::task::spawn_blocking(prepare).await.context("reading the settings failed")??;
+    let (entrance, access) = (Entrance::new(&config)?, Authenticator::prepare(&config).map_err(anyhow::Error::msg)?);
+    // The last thing that can fail, since it takes effect.
+    logging::apply(&config.log)?;
+    Ok((Arc::new(config), entrance, access))
+}
+
+async fn apply(frontend: &Arc<Frontend>, change: Change) -> anyhow::Result<()> {
+    let running = frontend.config();
+    // Even a bad file must not keep the log from following its rotation.
+    let preparing = spawn_blocking(move || prepare(&running, change).inspect_err(|_| _ = logging::apply(&running.log)));
+    let (config, entrance, access) = preparing.await.context("reading the settings failed")??;
     let limits = descriptors::client_limits(&config);
     frontend.entrance.store(Arc::new(entrance));
     frontend.authenticator.install(access);

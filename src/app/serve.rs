@@ -136,8 +136,9 @@ async fn accept(listener: &Listener, frontend: &Arc<Frontend>) {
 }
 
 pub(super) fn open_minimum_pools(config: &Config, frontend: &Frontend) {
-    for (name, entry) in config.named_databases().filter(|(_, entry)| entry.pool.min > 0) {
-        for user in config.users_of(entry) {
+    for (name, entry) in config.named_databases() {
+        let users = frontend.authenticator.server_users(config, name);
+        for user in users.iter().filter(|user| config.pool_of(entry, user).min > 0) {
             frontend.authenticator.secret(config, name, user).and_then(|secret| frontend.pools.get(name, user, secret));
         }
     }

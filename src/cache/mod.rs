@@ -9,7 +9,7 @@ mod key;
 mod lifetime;
 mod tiers;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -187,7 +187,17 @@ impl Cache {
     /// Ends the use of every entry of a pool's database. Fills that are under way are not kept either.
     pub fn drop_entries(&self, pool: &Pool) {
         pool.site.catalog.invalidate();
-        self.entries.retain(|key, _| key.pool != pool.id);
+        self.retain(|id| id != pool.id);
+    }
+
+    /// Frees what is cached for any other pool, which nobody can read any more.
+    pub fn keep_only(&self, pools: &[Arc<Pool>]) {
+        let ids: HashSet<_> = pools.iter().map(|pool| pool.id).collect();
+        self.retain(|pool| ids.contains(&pool));
+    }
+
+    fn retain(&self, is_kept: impl Fn(u64) -> bool) {
+        self.entries.retain(|key, _| is_kept(key.pool));
         self.bytes.set(self.entries.weight() as f64);
     }
 

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::limits::Watchdog;
 use super::{Client, Exit};
+use crate::pool::{Pool, is_move};
 use crate::protocol::{PgError, code};
-use crate::session::Signals;
+use crate::session::{Mailbox, Signals};
 
 impl Client {
     pub(super) async fn follow(&mut self) -> Result<(), Exit> {
@@ -14,11 +15,14 @@ impl Client {
             return Err(Exit::Fatal(PgError::fatal(code::TERMINATED, cause)));
         };
         if !Arc::ptr_eq(&pool.site, &self.pool.site) && !self.session.channels.is_empty() {
-            // It listens there before it stops here, so that nothing falls in between.
             let channels: Vec<_> = self.session.channels.iter().cloned().collect();
-            if pool.site.hub.listen(channels.clone(), self.mailbox.clone(), pool.login.clone()).await.is_err() {
-                self.mailbox.raise(Signals::MISSED_NOTIFICATIONS);
+            let subscription = listen(&pool, channels.clone(), self.mailbox.clone());
+            match self.wait_for(subscription).await? {
+                Ok(()) => {}
+                Err(error) if is_move(&error) => return Ok(()),
+                Err(_) => self.mailbox.raise(Signals::MISSED_NOTIFICATIONS),
             }
+            // Only now, so that nothing falls in between.
             channels.iter().for_each(|channel| self.pool.site.hub.unlisten(channel, &self.mailbox));
         }
         if pool.id != self.pool.id {
@@ -33,4 +37,11 @@ impl Client {
         self.pool = pool;
         Ok(())
     }
+}
+
+/// The new server of a paused database may not be up yet.
+async fn listen(pool: &Arc<Pool>, channels: Vec<Vec<u8>>, mailbox: Arc<Mailbox>) -> Result<(), PgError> {
+    pool.await_resume().await?;
+    let subscribed = pool.site.hub.listen(channels, mailbox, pool.login.clone()).await;
+    subscribed.map_err(|failure| PgError::error(code::REFUSED, failure))
 }

@@ -135,6 +135,7 @@ impl Frontend {
     /// Gives every pool these settings, and the secret that is now in force.
     pub fn renew_pools(&self, config: Arc<Config>) {
         self.pools.reload(config.clone(), |database, user| self.authenticator.secret(&config, database, user));
+        self.cache.keep_only(&self.pools.all());
         self.mailboxes().iter().for_each(|mailbox| mailbox.raise(Signals::empty()));
     }
 

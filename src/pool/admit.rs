@@ -52,7 +52,7 @@ impl Pool {
     }
 
     /// For what needs the server, but no backend.
-    pub(super) async fn await_resume(self: &Arc<Self>) -> Result<(), PgError> {
+    pub async fn await_resume(self: &Arc<Self>) -> Result<(), PgError> {
         if !self.is_held() {
             return Ok(());
         }

@@ -154,7 +154,10 @@ impl Pools {
         let before: Vec<_> = known.pools.values().cloned().collect();
         for pool in &before {
             let key = (pool.database.clone(), pool.user.clone());
-            let secret = secret(&key.0, &key.1).unwrap_or_else(|| pool.login.secret.clone());
+            let forced = config.database(&key.0).and_then(|(_, entry)| entry.user.as_ref());
+            let is_same_user = *forced.unwrap_or(&key.1) == pool.server_user;
+            let secret = secret(&key.0, &key.1).or_else(|| is_same_user.then(|| pool.login.secret.clone()));
+            let secret = secret.unwrap_or_default();
             match known.make(&config, key.clone(), secret) {
                 Some(new) if new.id != pool.id && pool.greetings.is_accepted() => drop(tokio::spawn(introduce(new))),
                 Some(_) => {}

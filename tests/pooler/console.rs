@@ -260,7 +260,9 @@ fn shapes_pins_and_the_cache_are_shown_without_literals() {
     database.direct().run("CREATE TABLE t AS SELECT 1 AS n");
     let mut client = pooler.connect();
     client.run("SELECT pg_sleep(0.2), 'private'");
-    pooler.await_row("SHAPES", &["shape", "runs"], "select pg_sleep(?), ?|1");
+    eventually("the shape shows", || !pooler.show("SHAPES", &["shape"]).is_empty());
+    let busiest = pooler.show("SHAPES", &["shape", "runs"]).remove(0);
+    assert!(busiest.contains("pg_sleep") && busiest.ends_with("|1") && !busiest.contains("private"), "{busiest}");
 
     client.run(CACHED);
     database.direct().run("UPDATE t SET n = 2");

@@ -6,7 +6,7 @@ use std::process::Command;
 use rustix::process::Signal;
 
 use crate::support::message::{self, query};
-use crate::support::{Client, DEADLINE, Database, PASSWORD, Pooler, Postgres, VERIFIER, eventually};
+use crate::support::{Client, DEADLINE, Database, PASSWORD, Pki, Pooler, Postgres, VERIFIER, eventually};
 
 /// Always takes a backend of its own.
 const WORK: &str = "SELECT txid_current()";
@@ -118,7 +118,9 @@ fn clients_that_a_pause_holds_go_to_the_new_host_and_go_on_listening() {
     listener.run("LISTEN news");
     pooler.console().run("PAUSE");
     let mut held = waiting(&pooler, "SELECT current_setting('port'), txid_current() > 0", 1);
+    new.server.stop("fast");
     pooler.reload(&leading_to(&old, &new, "", ""));
+    new.server.start_again();
     pooler.console().run("RESUME");
     assert_eq!(held.until(b'Z').value(), format!("{}|t", new.server.port));
     listener.run(WORK);
@@ -197,6 +199,40 @@ fn only_new_clients_enter_session_mode() {
     old.run(WORK);
     pooler.await_row("CLIENTS", &["id", "state"], &format!("{}|idle", old.pid()));
     pooler.await_row("CLIENTS", &["id", "state"], &format!("{}|active", new.pid()));
+}
+
+#[test]
+fn a_users_own_minimum_is_opened_and_its_own_size_shown() {
+    let (database, pooler) = start("");
+    pooler.reload(&leading_to(&database, &database, "pool: {min: 2, size: 4}", ""));
+    pooler.await_metric("pgsluice_backends_idle", 2);
+    assert_eq!(pooler.show("USERS", &["pool_size", "current_connections"]), ["4|2"]);
+}
+
+#[test]
+fn clients_of_a_forced_user_move_into_one_pool_under_one_cap() {
+    let (database, pooler) = start("");
+    let (mut client, name, owner) = (pooler.connect(), &database.name, Postgres::shared().database());
+    let forced = settings(&database, "pool: {size: 1}")
+        .replace("dbname:", &format!("user: {}, password: {PASSWORD}, dbname:", owner.name))
+        .replace("users:\n", &format!("users:\n  visitor: {{password: {PASSWORD}}}\n"));
+    pooler.reload(&forced);
+    assert_eq!(client.value("BEGIN; SELECT session_user"), owner.name);
+    let mut visitor = pooler.endpoint().with("user", "visitor").connect();
+    visitor.send(&[query(WORK)]);
+    pooler.await_row("POOLS", &["database", "user", "cl_waiting"], &format!("{name}|{}|1", owner.name));
+    client.run("COMMIT");
+    visitor.until(b'Z').ok();
+}
+
+#[test]
+fn tls_can_be_required_without_dropping_those_who_have_none() {
+    let ((database, pooler), pki) = (start(""), Pki::default());
+    let mut plain = pooler.connect();
+    pooler.reload(&settings(&database, &format!("tls: {{mode: require, {}}}", pki.pair("server"))));
+    plain.run(WORK);
+    assert!(pooler.endpoint().try_connect().is_err());
+    pooler.endpoint().psql("sslmode=require", WORK).unwrap();
 }
 
 #[test]
