@@ -64,8 +64,9 @@ impl<F: Into<Failure>> From<F> for Denial {
     }
 }
 
-pub fn is_console(database: &str) -> bool {
-    CONSOLE_NAMES.contains(&database)
+/// An entry of `databases` may take one of the console's names.
+pub fn is_console(config: &Config, database: &str) -> bool {
+    CONSOLE_NAMES.contains(&database) && !config.databases.contains_key(database)
 }
 
 impl Authenticator {
@@ -141,7 +142,7 @@ impl Authenticator {
             user,
             is_replication: replication.as_ref().is_some_and(|kind| kind != "database"),
         };
-        let is_console = is_console(database);
+        let is_console = is_console(config, database);
         let attempt = Attempt { authenticator: self, access: &access, config, applicant, origin, services, is_console };
         let own = attempt.run(wire).await?;
         write_authentication(wire.output.tail(), auth::OK, &[]);

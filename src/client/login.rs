@@ -26,7 +26,7 @@ pub(super) async fn log_in(wire: Wire, mut seat: Seat) {
         return;
     };
     shorten_names(&mut startup, &seat.frontend);
-    if is_console(&startup.database) {
+    if is_console(&seat.frontend.config(), &startup.database) {
         return match Box::pin(admit_operator(&mut wire, &seat.frontend, &startup, origin)).await {
             Ok(rights) => Box::pin(seat.into_console(wire, startup, origin, rights)).await,
             Err(denial) => deny(wire, &seat.frontend, origin, denial).await,
@@ -68,6 +68,12 @@ impl Frontend {
             tracing::info!("read the changed passwords");
         }
     }
+
+    /// Has `auth.user` do the errands of a pool's database, or nobody in particular if there is none.
+    pub fn appoint_service_user(&self, pool: &Pool) {
+        let login = |user: &String| self.authenticator.service_login(&self.config(), &pool.database, None, user);
+        pool.site.service.serve_as(pool.config.auth.user.as_ref().and_then(login));
+    }
 }
 
 impl Client {
@@ -104,6 +110,7 @@ async fn admit(
     startup.write_negotiation(wire.output.tail());
     let secret = authenticate(wire, frontend, startup, origin).await?;
     let pool = unless_gone(wire, frontend.pools.for_login(database, user, secret)).await?;
+    frontend.appoint_service_user(&pool);
     startup.settings.splice(..0, pool.config.settings.iter().cloned());
     let greeting = unless_gone(wire, pool.greet(&startup.settings.iter().cloned().collect())).await?;
     Ok((pool, greeting))

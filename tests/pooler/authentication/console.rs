@@ -36,3 +36,11 @@ fn rules_apply_to_the_console_but_not_to_the_processs_own_user_on_the_socket() {
     }
     scene.refuses(&pooler, "host=SOCKET user=pgsluice", "no pg_hba.conf entry");
 }
+
+#[test]
+fn a_database_may_take_one_of_the_consoles_names() {
+    let scene = Scene::new();
+    let pooler = scene.pooler("databases: {pgsluice: {SERVER, dbname: NAME}}\nadmin: {users: [NAME]}");
+    scene.admits(&pooler, "dbname=pgsluice");
+    show(&scene, &pooler, "").unwrap();
+}

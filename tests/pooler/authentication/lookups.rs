@@ -44,6 +44,21 @@ fn the_default_query_reads_pg_shadow_in_the_database_that_is_named() {
 }
 
 #[test]
+fn the_lookup_user_also_does_the_errands_of_listed_users() {
+    let scene = Scene::new();
+    scene.sql("CREATE ROLE NAME_service LOGIN PASSWORD 'VERIFIER'");
+    let pooler =
+        scene.pooler("auth: {user: NAME_service}\nusers: {NAME: {password: secret}, NAME_service: {password: secret}}");
+    let (mut client, mut superuser) = (pooler.connect(), scene.database.superuser());
+    client.run("CREATE TABLE t ()");
+    eventually("the service user is connected", || {
+        client.run("SELECT FROM t");
+        superuser.value(&scene.fill("SELECT count(*) FROM pg_stat_activity WHERE usename = 'NAME_service'")) == "1"
+    });
+    assert_eq!(pooler.metric(LOOKUPS), 0.0);
+}
+
+#[test]
 fn a_users_name_is_only_ever_a_value() {
     let scene = Scene::new();
     scene.sql("CREATE ROLE \"NAME'; \\ --\" LOGIN PASSWORD 'VERIFIER'");
@@ -108,6 +123,7 @@ fn strangers_leave_no_metric_series_and_do_not_push_out_a_known_user() {
     // Not even a reload's doubt keeps a known user out while the server is down.
     scene.database.server.stop("fast");
     pooler.signal(rustix::process::Signal::HUP);
+    pooler.await_metric("pgsluice_reloads_total", 1);
     scene.refuses(&pooler, "password=wrong", WRONG_PASSWORD);
     eventually("a lookup goes unanswered", || {
         pooler.connect();

@@ -94,6 +94,21 @@ fn a_forced_user_serves_listed_clients_but_no_other_role_of_the_server() {
 }
 
 #[test]
+fn endless_names_that_share_a_forced_user_leave_no_pools_or_series_behind() {
+    let scene = Scene::new();
+    let pooler = scene.pooler("auth: {method: trust}\ndatabases: {NAME: {SERVER, user: NAME, password: secret}}");
+    let visit = |numbers: std::ops::Range<u32>| {
+        numbers.for_each(|number| drop(pooler.endpoint().with("user", &format!("guest{number}")).connect()));
+        let status = fs::read_to_string(format!("/proc/{}/status", pooler.pid())).unwrap();
+        let resident = status.split_once("RssAnon:").unwrap().1.split_whitespace().next();
+        resident.unwrap().parse::<i64>().unwrap()
+    };
+    let (before, after) = (visit(0..2500), visit(2500..7000));
+    assert!(after - before < 2500, "it grew from {before} kB to {after} kB");
+    assert!(!pooler.http("/metrics").1.contains("guest"));
+}
+
+#[test]
 fn a_database_gives_default_settings_that_a_client_can_override_and_reset_to() {
     let scene = Scene::new();
     let pooler = scene.pooler("databases: {NAME: {SERVER, settings: {TimeZone: Asia/Tokyo, work_mem: 5MB}}}");
@@ -110,6 +125,7 @@ fn a_client_that_never_gives_its_password_is_let_go() {
     let mut client = pooler.endpoint().open();
     client.send(&[pooler.endpoint().startup_packet()]);
     assert_eq!(client.until_closed().sqlstate(), "57014");
+    assert_eq!(pooler.endpoint().open().until_closed().tags(), "");
 }
 
 #[test]

@@ -52,7 +52,7 @@ fn a_changed_userlist_is_read_and_a_broken_one_changes_nothing() {
 fn a_reload_brings_new_passwords_and_rules_but_not_from_a_bad_file() {
     let scene = Scene::new();
     let settings = |password| format!("auth: {{hba_file: FILES/hba}}\nusers: {{NAME: {{password: {password}}}}}");
-    scene.write("hba", "host all all all md5");
+    scene.write("hba", "host all all all password");
     let pooler = scene.pooler(&settings(PASSWORD));
     fs::write(pooler.folder.path().join("pgsluice.yaml"), scene.settings(&settings("new"))).unwrap();
     scene.write("hba", "host all all all ldap");
