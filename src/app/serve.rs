@@ -139,7 +139,10 @@ pub(super) fn open_minimum_pools(config: &Config, frontend: &Frontend) {
     for (name, entry) in config.named_databases() {
         let users = frontend.authenticator.server_users(config, name);
         for user in users.iter().filter(|user| config.pool_of(entry, user).min > 0) {
-            frontend.authenticator.secret(config, name, user).and_then(|secret| frontend.pools.get(name, user, secret));
+            let secret = frontend.authenticator.secret(config, name, user);
+            secret
+                .and_then(|secret| frontend.pools.get(name, user, secret))
+                .inspect(|pool| frontend.appoint_service_user(pool));
         }
     }
 }

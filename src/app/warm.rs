@@ -97,7 +97,7 @@ async fn fill(frontend: &Frontend, warm: &WarmStatement) -> anyhow::Result<()> {
     let secret = frontend.authenticator.secret(&frontend.config(), &warm.database, &warm.user);
     let pool =
         secret.and_then(|secret| frontend.pools.get(&warm.database, &warm.user, secret)).context("no such pool")?;
-    let settings: Settings = warm.settings.iter().cloned().collect();
+    let settings: Settings = pool.config.settings.iter().chain(&warm.settings).cloned().collect();
     let dialect = Dialect::of(&pool.greet(&settings).await?.reported);
     let sql = pool.site.shapes.analyse(warm.statement.as_bytes(), dialect);
     let policy = frontend.cache.policy(&sql).context("it has no ttl, from a hint or a rule")?;

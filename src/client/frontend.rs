@@ -136,6 +136,7 @@ impl Frontend {
     pub fn renew_pools(&self, config: Arc<Config>) {
         self.pools.reload(config.clone(), |database, user| self.authenticator.secret(&config, database, user));
         self.cache.keep_only(&self.pools.all());
+        self.pools.all().iter().for_each(|pool| self.appoint_service_user(pool));
         self.mailboxes().iter().for_each(|mailbox| mailbox.raise(Signals::empty()));
     }
 

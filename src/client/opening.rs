@@ -17,7 +17,7 @@ use crate::protocol::startup::{MAX_PACKET_LEN, Packet, Startup};
 use crate::protocol::{PgError, code};
 
 const TLS_HANDSHAKE: u8 = 0x16;
-/// For each of the steps that wait for the client.
+/// For each of the steps that wait for the client, unless `auth.timeout` is shorter.
 const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 /// Connections that handshakes waiting for their turn must leave free.
 const ROOM_FOR_CANCELS: usize = 16;
@@ -44,7 +44,8 @@ fn violation(cause: &str) -> Failure {
 pub(super) async fn open(mut wire: Wire, frontend: &Frontend) -> Option<Opened> {
     let entrance = frontend.entrance.load_full();
     let origin = Origin::of(wire.stream()).ok()?;
-    let mut opening = Opening { frontend, entrance: &entrance, origin, has_token: false };
+    let patience = STEP_TIMEOUT.min(frontend.config().auth.timeout);
+    let mut opening = Opening { frontend, entrance: &entrance, origin, has_token: false, patience };
     let mut next = opening.start(&mut wire).await;
     if let (Ok(Next::Handshake { is_direct }), Some(acceptor)) = (&next, &entrance.tls) {
         let is_direct = *is_direct;
@@ -72,11 +73,12 @@ struct Opening<'a> {
     entrance: &'a Entrance,
     origin: Origin,
     has_token: bool,
+    patience: Duration,
 }
 
 impl Opening<'_> {
     async fn start(&mut self, wire: &mut Wire) -> Result<Next, Failure> {
-        timeout(STEP_TIMEOUT, self.read_proxy_header(wire)).await??;
+        timeout(self.patience, self.read_proxy_header(wire)).await??;
         if wire.input[0] != TLS_HANDSHAKE {
             return self.read_requests(wire).await;
         }
@@ -117,7 +119,7 @@ impl Opening<'_> {
     async fn read_requests(&mut self, wire: &mut Wire) -> Result<Next, Failure> {
         // A client may ask for GSSAPI encryption and then for TLS.
         for _ in 0..3 {
-            match timeout(STEP_TIMEOUT, read_packet(wire)).await?? {
+            match timeout(self.patience, read_packet(wire)).await?? {
                 Packet::Startup(startup) => {
                     self.entrance.permit(wire, &self.origin)?;
                     return Ok(Next::Login(startup));
@@ -174,7 +176,7 @@ impl Opening<'_> {
     }
 
     async fn shake_hands(&mut self, wire: Wire, acceptor: &Acceptor) -> Option<Wire> {
-        let outcome = timeout(STEP_TIMEOUT, acceptor.accept(wire)).await.map_err(Into::into).flatten();
+        let outcome = timeout(self.patience, acceptor.accept(wire)).await.map_err(Into::into).flatten();
         let label = if outcome.is_ok() { "completed" } else { "failed" };
         metrics::counter!("pgsluice_tls_handshakes_total", "outcome" => label).increment(1);
         match outcome {

@@ -3,10 +3,10 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use super::load::read_text;
 use super::schema::{PoolPatch, UserAdmissionConfig, UserAdmissionPatch};
 use super::setting::{Located, Setting, entries};
-use super::value::{Given, Password, Value, given};
+use super::userlist::read_password;
+use super::value::{Given, Password, given};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct User {
@@ -39,10 +39,7 @@ impl UserEntry {
         let password = match (given(&self.password), &password_file) {
             (Some(_), Some(_)) => return Err("give `password` or `password_file`, not both".into()),
             (password, None) => password,
-            (None, Some(path)) => {
-                let text = read_text(path).map_err(|cause| format!("{} {cause}", path.display()))?;
-                Some(Password::parse(text.trim_end_matches(['\r', '\n']))?)
-            }
+            (None, Some(path)) => Some(read_password(path)?),
         };
         Ok(User {
             password,

@@ -92,7 +92,10 @@ impl Pools {
         // Endless wrong database names must cost nothing, and thousands of users who have left, little.
         let is_crowded = known.pools.len() >= QUIET_POOLS_KEPT;
         known.pools.retain(|(name, _), pool| {
-            is_used(pool) || (!is_crowded && (config.databases.contains_key(name) || pool.greetings.is_accepted()))
+            // The backends of a forced user are in use whether or not this client's name ever comes again.
+            let is_spare = is_crowded && pool.user != pool.server_user && Arc::strong_count(pool) == 1;
+            (is_used(pool) && !is_spare)
+                || (!is_crowded && (config.databases.contains_key(name) || pool.greetings.is_accepted()))
         });
         known.in_old_mode.retain(|_, pool| Arc::strong_count(pool) > 1);
         known.backends.retain(|_, backends| backends.strong_count() > 0);

@@ -79,7 +79,11 @@ impl Console {
     }
 
     fn database<'a>(&self, name: &'a str) -> Result<&'a str, PgError> {
-        ensure(!crate::auth::is_console(name), code::NOT_SUPPORTED, "this cannot be done to the console")?;
+        ensure(
+            !crate::auth::is_console(&self.frontend.config(), name),
+            code::NOT_SUPPORTED,
+            "this cannot be done to the console",
+        )?;
         let is_served = self.frontend.config().database(name).is_some() && name != "*";
         ensure(is_served, code::UNKNOWN_DATABASE, format_args!("there is no database \"{name}\"")).map(|()| name)
     }
