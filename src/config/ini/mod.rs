@@ -5,6 +5,8 @@
 mod entries;
 mod syntax;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::net::Ipv6Addr;
