@@ -39,7 +39,10 @@ impl From<serde_saphyr::Error> for ConfigError {
             }
             other => {
                 let text = other.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-                text.rsplit_once(" at line ").map_or(&*text, |(cause, _)| cause).to_string()
+                text.rsplit_once(" at line ").map_or(&*text, |(cause, _)| cause).replace(
+                    "expected mapping start",
+                    "expected `key: value`, with a plain space after the colon, or {}",
+                )
             }
         };
         Self { line: error.location().map(|location| location.line()), cause }
@@ -231,6 +234,7 @@ mod tests {
         assert_eq!(error("pool:\n  sise: 3"), "line 4: unknown key `sise`; did you mean `size`?");
         assert_eq!(error("pool:\n  min: 1\n  size: 0"), "line 5: `0` is not a whole number above zero");
         assert_eq!(error("  b: {port: 1}"), "line 3: database `b`: it needs a `host`, `hosts` or a `url`");
+        assert!(error("pool:\n  size:3").starts_with("line 4: expected `key: value`"));
         assert!(error("shutdown_grace: 5").starts_with("line 3: `5` is not a duration"));
         assert!(error("  a: {host: again}").starts_with("line 3: "));
     }

@@ -1,6 +1,6 @@
 //! The sections [databases], [users] and [peers], with the settings of [pgbouncer] that are defaults for them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU16;
 
 use regex_lite::Regex;
@@ -84,7 +84,9 @@ impl Importer {
         let port = port.map_or(default_port, NonZeroU16::get);
         let hosts = pairs.remove("host").or(self.general.get("unix_socket_dir").cloned());
         let hosts = hosts.map(|line| line.value).unwrap_or_default();
-        let hosts = words(&hosts).into_iter().map(|host| match host.chars().next() {
+        // In PgBouncer, a host may be repeated to give it more weight.
+        let mut seen = BTreeSet::new();
+        let hosts = words(&hosts).into_iter().filter(|host| seen.insert(*host)).map(|host| match host.chars().next() {
             Some('@' | '.') => self.socket_folder(host),
             _ => Ok(host.into()),
         });

@@ -7,6 +7,7 @@ use crate::config::load::{read_text, unknown};
 
 const MAX_NESTING: usize = 10;
 const MAX_FILES: usize = 10_000;
+const OWN_LINE: &str = "a comment needs a line of its own";
 const SECTIONS: [&str; 4] = ["pgbouncer", "databases", "users", "peers"];
 
 #[derive(Clone, Debug)]
@@ -87,9 +88,18 @@ impl Ini {
             value.ok_or("a line is `name = value`, a [section], an %include, or a comment that starts with ;")?;
         let section = self.current.ok_or("a setting must follow a section, such as [pgbouncer]")?;
         let key = if SECTIONS[section] == "pgbouncer" { key.to_lowercase() } else { key };
+        let is_free_text = ["_query", "_message", "_options"].iter().any(|end| key.ends_with(end));
+        if SECTIONS[section] == "pgbouncer" && !is_free_text && has_comment(value) {
+            return Err(OWN_LINE.into());
+        }
         self.sections[section].insert(key, Line { value: value.trim().into(), place: place.into() });
         Ok(())
     }
+}
+
+/// PgBouncer would take it for part of the value.
+fn has_comment(value: &str) -> bool {
+    value.split_whitespace().any(|word| word.starts_with([';', '#']))
 }
 
 /// What stands between quotes at the start, where a doubled quote is one, and the rest.
@@ -111,12 +121,15 @@ impl Line {
             || format!("{}: write key=value pairs, and put a value with spaces in single quotes", self.place);
         let (mut pairs, mut rest) = (Keys::new(), &*self.value);
         while !rest.is_empty() {
+            if rest.starts_with([';', '#']) {
+                return Err(format!("{}: {OWN_LINE}", self.place));
+            }
             let (key, after) = rest.split_once('=').ok_or_else(malformed)?;
             let (key, after) = (key.trim(), after.trim_start());
             let (value, after) = if after.starts_with('\'') {
                 quoted(after, '\'').ok_or_else(malformed)?
             } else {
-                let (value, after) = after.split_once([' ', '\t']).unwrap_or((after, ""));
+                let (value, after) = after.split_once(char::is_whitespace).unwrap_or((after, ""));
                 (value.into(), after)
             };
             if key.is_empty() || !key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {

@@ -32,7 +32,7 @@ fn pgbouncers_defaults_hold() {
 fn values_are_read_in_pgbouncers_units() {
     let general = "listen_addr = *, ::1\nlisten_port = 7\nunix_socket_dir =\nunix_socket_mode = 504\nquery_timeout = 0.25\n\
         server_idle_timeout = 0\nserver_tls_protocols = secure,!tlsv1.2\nadmin_users = a, 12\nso_reuseport = 1";
-    let config = load(general, "a = host=x,::1 port=9\n[peers]\n1 = host=p\n2 = host=q port=8").unwrap();
+    let config = load(general, "a = host=x,::1,x port=9\n[peers]\n1 = host=p\n2 = host=q port=8").unwrap();
     let database = &config.databases["a"];
     assert_eq!(config.listen.iter().map(Value::show).collect::<Vec<_>>(), ["0.0.0.0:7", "[::]:7", "[::1]:7"]);
     assert_eq!((config.unix_socket.mode.0, config.reuse_port, &*config.admin.users[1]), (0o770, true, "12"));
@@ -68,6 +68,13 @@ fn quoted_names_and_values_stay_text() {
         let error = load("", line).unwrap_err();
         assert!(error.starts_with("line 4: ") && !error.contains("hunter2"), "{error}");
     }
+}
+
+#[test]
+fn a_comment_after_a_value_is_not_taken_for_part_of_it() {
+    assert_eq!(load("admin_users = a ; , b", "a =").unwrap_err(), "line 2: a comment needs a line of its own");
+    assert_eq!(load("", "a = host=h # port=1").unwrap_err(), "line 4: a comment needs a line of its own");
+    assert_eq!(load("", "a = host=h\u{a0}port=1").unwrap().databases["a"].hosts[0].port, 1);
 }
 
 #[test]

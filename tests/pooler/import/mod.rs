@@ -1,6 +1,7 @@
 //! Real clients through a `pgbouncer.ini`, and the commands and flags around it.
 
 use std::fs;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::{Command, Output};
 
 use crate::support::{Database, Endpoint, PASSWORD, Pki, Pooler, Postgres, VERIFIER, eventually};
@@ -135,15 +136,17 @@ fn quiet_and_verbose_steer_the_log() {
     let [ini, log, stderr] = ["pgbouncer.ini", "log", "stderr"].map(|name| folder.path().join(name));
     let general =
         format!("logfile = {}\nunix_socket_dir = {}\nlisten_port = 7", log.display(), folder.path().display());
-    fs::write(&ini, format!("[databases]\na =\n[pgbouncer]\n{general}\n")).unwrap();
+    let database = Postgres::shared().database();
+    let entry = format!("host=127.0.0.1 port={} user={} password={PASSWORD}", database.server.port, database.name);
+    fs::write(&ini, format!("[databases]\n* = {entry}\n[pgbouncer]\nauth_type = any\n{general}\n")).unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_pgsluice"));
     let mut process = command.args(["-q", "-vv"]).arg(ini).stderr(fs::File::create(&stderr).unwrap()).spawn().unwrap();
-    let outcome = std::panic::catch_unwind(|| {
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
         let logged = |text| fs::read_to_string(&log).is_ok_and(|log| log.contains(text));
         eventually("the pooler listens", || logged(".s.PGSQL.7"));
-        assert!(Endpoint::unix(folder.path(), 7, "nobody", "a").with("options", "stray").try_connect().is_err());
-        eventually("the refusal is logged", || logged("DEBUG"));
-    });
+        Endpoint::unix(folder.path(), 7, "anyone", &database.name).connect();
+        eventually("the login is logged", || logged("client logged in"));
+    }));
     process.kill().and_then(|()| process.wait()).unwrap();
     outcome.unwrap();
     assert_eq!(fs::read_to_string(stderr).unwrap(), "");
