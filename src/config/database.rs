@@ -15,9 +15,6 @@ use super::value::{Given, List, Password, given};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Database {
-    /// The first of `hosts`.
-    pub host: String,
-    pub port: u16,
     /// Never empty.
     pub hosts: Vec<Host>,
     pub target: Target,
@@ -128,8 +125,6 @@ impl DatabaseEntry {
         let settings = url.settings.into_iter().chain(own_settings);
         let server_tls = overall.server_tls.clone().patched(&Some(url.tls.into()));
         let mut database = Database {
-            host: hosts[0].name.clone(),
-            port: hosts[0].port,
             target: given(&self.target).or(url.target).unwrap_or(if hosts.len() > 1 {
                 Target::Primary
             } else {
