@@ -38,7 +38,11 @@ class Crowd:
     def __enter__(self) -> Self:
         for thread in self._threads:
             thread.start()
-        self.wait_until_all_served(0)
+        try:
+            self.wait_until_all_served(0)
+        except BaseException:
+            self._stopped.set()
+            raise
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:

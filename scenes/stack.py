@@ -86,7 +86,7 @@ def running(files: tuple[str, ...], *services: str) -> Iterator[Stack]:
         stack.compose("up", "--build", "--detach", *services)
         yield stack
     except Exception:
-        print(stack.compose("logs", "--tail=25", "pgsluice"))
+        print(stack.compose("logs", "--index=1", "--tail=40", "pgsluice"))
         raise
     finally:
         stack.compose("down", "--volumes", "--remove-orphans", "--timeout=0")

@@ -14,6 +14,9 @@ x-postgres: &postgres
   user: postgres
   entrypoint: [bash, /start-postgres]
   volumes: [./start-postgres:/start-postgres:ro]
+  tmpfs: [/tmp]
+  # A real server has its own machine. Here it would get no more CPU than each of twenty poolers.
+  cpu_shares: 20480
   extra_hosts: *hosts
   ports: ["127.0.0.1::5432"]
   healthcheck:
