@@ -66,11 +66,10 @@ def repeating(db: Database, *statements: str) -> Iterator[None]:
     is_over = threading.Event()
 
     def repeat() -> None:
-        with db.connect(autocommit=True) as connection:
-            while not is_over.wait(0.02):
-                for statement in statements:
-                    with contextlib.suppress(psycopg.Error):
-                        connection.execute(statement)
+        while not is_over.wait(0.05):
+            for statement in statements:
+                with contextlib.suppress(psycopg.Error):
+                    db.execute(statement)
 
     with ThreadPoolExecutor() as threads:
         done = threads.submit(repeat)
@@ -101,7 +100,7 @@ def test_a_herd_is_shown_waiting_and_then_admitted(db: Database, direct: Databas
 
 
 def test_cache_hits_and_an_outage_are_shown(db: Database, postgres: Postgres, page: Page) -> None:
-    with repeating(db, "/* pgsluice: ttl=1h */ SELECT 1 + 1"), repeating(db, "SELECT txid_current()"):
+    with repeating(db, "/* pgsluice: ttl=1h */ SELECT 1 + 1", "SELECT txid_current()"):
         page.wait_for_plotted("cache", "admitted")
         page.wait_for("#breakers b", "closed")
         postgres.stop()
