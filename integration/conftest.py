@@ -49,8 +49,13 @@ def pooler_settings() -> str:
 
 
 @pytest.fixture
-def pooler(postgres: Postgres, tmp_path: Path, pooler_settings: str) -> Iterator[Pooler]:
-    pooler, earlier = Pooler(tmp_path, postgres.port, pooler_settings), len(postgres.log())
+def target() -> str:
+    return "any"
+
+
+@pytest.fixture
+def pooler(postgres: Postgres, tmp_path: Path, pooler_settings: str, target: str) -> Iterator[Pooler]:
+    pooler, earlier = Pooler(tmp_path, postgres.port, pooler_settings, target), len(postgres.log())
     try:
         yield pooler
         assert "panicked" not in pooler.log()
