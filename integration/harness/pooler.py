@@ -13,12 +13,12 @@ POOL_SIZE = 4
 
 
 class Pooler:
-    def __init__(self, folder: Path, server_port: int, more_settings: str) -> None:
+    def __init__(self, folder: Path, server_port: int, more_settings: str, target: str = "any") -> None:
         config, self._log = folder / "pgsluice.yaml", folder / "pgsluice.log"
         config.write_text(
             "listen: 127.0.0.1:0\n"
             "http: {listen: '127.0.0.1:0'}\n"
-            f"databases: {{'*': {{host: 127.0.0.1, port: {server_port}}}}}\n"
+            f"databases: {{'*': {{host: 127.0.0.1, port: {server_port}, target: {target}}}}}\n"
             f"users: {{{USER}: {{password: {PASSWORD}}}}}\n"
             f"pool: {{mode: transaction, size: {POOL_SIZE}}}\n"
             f"{more_settings}\n"
