@@ -12,7 +12,7 @@ use tokio::time::{sleep, sleep_until, timeout, timeout_at};
 use crate::backend::Login;
 use crate::cache::Wanted;
 use crate::client::Frontend;
-use crate::config::{Config, Database, WarmStatement};
+use crate::config::{Config, Database, Target, WarmStatement};
 use crate::pool::Read;
 use crate::server::Turn;
 use crate::session::Settings;
@@ -55,7 +55,7 @@ pub async fn warm_up(frontend: &Frontend) {
 /// Finds the primary and joins the fleet, so that the first client need not. A pool with a minimum would open it, so
 /// that is left to the turn.
 async fn find_server(frontend: &Frontend, config: &Config, name: &str, entry: &Database) {
-    if entry.hosts.len() == 1 && config.fleet.max_connections.is_none() {
+    if entry.hosts.len() == 1 && entry.target == Target::Any && config.fleet.max_connections.is_none() {
         return;
     }
     for user in

@@ -114,7 +114,9 @@ impl Choice {
 
     /// Every host has answered or failed, or has had its time.
     pub fn is_informed(&self, now: Instant) -> bool {
-        self.hosts.iter().all(|seen| seen.is_live || seen.lost_at.is_some())
+        // One that failed long before the first answered may be back too.
+        let is_current = |lost_at: Instant| self.first_answer.is_none_or(|first| lost_at + FIRST_ROUND >= first);
+        self.hosts.iter().all(|seen| seen.is_live || seen.lost_at.is_some_and(is_current))
             || self.first_answer.is_some_and(|first| now >= first + FIRST_ROUND)
     }
 
@@ -247,6 +249,13 @@ mod tests {
         assert_eq!(scene.primary(1, 2).after(0), [Deposed, Wanted]);
         assert_eq!(Scene::new(2, Target::Primary).primary(1, 1).after(500), [Unheard, Wanted]);
         assert_eq!(Scene::new(2, Target::Primary).loses(0).primary(1, 1).after(0), [Unheard, Wanted]);
+    }
+
+    #[test]
+    fn hosts_that_were_all_down_at_the_start_get_the_same_wait() {
+        let mut scene = Scene::new(2, Target::Primary);
+        scene.loses(0).loses(1).after(5000);
+        assert_eq!([scene.primary(0, 1).after(499), scene.after(1)], [[Spare, Unheard], [Wanted, Unheard]]);
     }
 
     #[test]

@@ -171,7 +171,6 @@ impl Fleet {
         link: &'a Link,
         login: &Arc<Login>,
     ) -> Result<Option<Errand<'a>>, Failure> {
-        self.await_start().await;
         let mut slot = self.slot.lock().await;
         slot.take_if(|open| !open.is_usable());
         let is_due = Instant::now() >= self.state.lock().next_roll;

@@ -26,6 +26,9 @@ const STANDBY_QUIET_AFTER: Duration = Duration::from_secs(60);
 const LEAST_MUTE: Duration = Duration::from_secs(2);
 /// With no other host to go to, they are given longer.
 const MUTE_ALONE: Duration = Duration::from_secs(60);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
+/// A probe whose packets were lost may never be answered, though the next one would be.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 const RESOLVE_EVERY: Duration = Duration::from_secs(1);
 
 pub fn start(server: &Arc<Server>) {
@@ -92,6 +95,9 @@ impl Checks {
             let has_passed = self.check(&server, link).await;
             if has_passed && self.failures > 0 {
                 link.note_change();
+                // It may be the way to them that has healed.
+                let others = server.links.iter().filter(|other| !std::ptr::eq(*other, link));
+                others.for_each(|other| other.wake.notify_one());
             }
             self.failures = if has_passed { 0 } else { self.failures.saturating_add(1) };
             let pause = match self.failures.checked_sub(1) {
@@ -121,7 +127,9 @@ impl Checks {
             is_always_asked || !is_available() || self.last_work.is_some_and(|at| at.elapsed() < quiet_after);
         match link.checkers.latest(is_always_asked) {
             Some((service, login)) if is_wanted => {
-                let asked = self.ask(&service, link, &login).await;
+                link.host.fleet.await_start().await;
+                let patience = if link.host.is_answering() { CHECK_TIMEOUT } else { PROBE_TIMEOUT };
+                let asked = timeout(patience, self.ask(&service, link, &login)).await.map_err(Failure::from).flatten();
                 if let Some(steering) = &server.steering {
                     steering.heard(&server.links, self.host, asked.as_ref().ok().copied().flatten());
                 }

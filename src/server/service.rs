@@ -54,6 +54,8 @@ pub struct Errand<'a> {
     is_at_rest: bool,
     /// It holds the claim on a fleet, and does not make way.
     is_member: bool,
+    /// Clients wait for it, so it is broken off when its host goes out of use.
+    is_awaited: bool,
 }
 
 impl Connection {
@@ -110,12 +112,17 @@ impl Service {
     pub async fn errand(self: &Arc<Self>, login: &Arc<Login>, identity: Identity) -> Result<Errand<'_>, Failure> {
         let host = self.await_host(login).await?;
         let link = &self.server.links[host];
-        if identity == Identity::Anyone
-            && let Some(errand) = link.host.fleet.lend(link, &login.database).await
-        {
-            return Ok(errand);
-        }
-        self.errand_at(host, login, identity).await
+        let opening = async {
+            if identity == Identity::Anyone
+                && let Some(errand) = link.host.fleet.lend(link, &login.database).await
+            {
+                return Ok(errand);
+            }
+            self.errand_at(host, login, identity).await
+        };
+        let mut errand = link.while_wanted(opening).await?;
+        errand.is_awaited = true;
+        Ok(errand)
     }
 
     pub(super) async fn errand_at(
@@ -180,7 +187,8 @@ impl Service {
         let link = &self.server.links[self.await_host(login).await?];
         let (mut place, login) = (link.reserve(Purpose::Listener).await?, &self.anyone(link, login));
         link.host.pace_connect(0).await;
-        Ok((self.server.connect(&mut place, login, parameters).await?, place))
+        let backend = self.server.connect(&mut place, login, parameters).await;
+        Ok((backend.inspect_err(|failure| link.note_refusal(login, failure))?, place))
     }
 
     /// Closes the connections to this database, and makes no health checks there until a pool connects again.
@@ -225,7 +233,7 @@ async fn close_when_idle(service: Weak<Service>) {
 impl<'a> Errand<'a> {
     /// The slot must have a connection.
     pub(super) fn new(link: &'a Link, mut slot: MutexGuard<'a, Option<Connection>>, is_member: bool) -> Self {
-        Self { link, connection: slot.take(), slot, is_at_rest: true, is_member }
+        Self { link, connection: slot.take(), slot, is_at_rest: true, is_member, is_awaited: false }
     }
 
     pub fn backend(&mut self) -> &mut Backend {
@@ -239,14 +247,15 @@ impl<'a> Errand<'a> {
 
     pub async fn run_bound(&mut self, sql: &str, parameter: Option<&str>) -> Result<Outcome, Failure> {
         self.is_at_rest = false;
-        let (link, start) = (self.link, Instant::now());
+        let (link, start, is_awaited) = (self.link, Instant::now(), self.is_awaited);
         let exchange = async {
             match parameter {
                 Some(parameter) => self.backend().run_bound(sql, parameter).await,
                 None => self.backend().run(sql).await,
             }
         };
-        let outcome = link.host.observe(async { timeout(ERRAND_TIMEOUT, exchange).await? }).await?;
+        let observed = link.host.observe(async { timeout(ERRAND_TIMEOUT, exchange).await? });
+        let outcome = if is_awaited { link.while_wanted(observed).await } else { observed.await }?;
         // Where all statements are slow, only these show how near the server is.
         link.host.calls.note_exchange(start.elapsed().as_micros() as u64);
         link.note_role(self.backend());

@@ -5,7 +5,7 @@
 //! sees the other, so the total holds with no leader. Some of the total stays unclaimed as a door: a newcomer has to
 //! connect before it can read anything.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 /// The connection that holds the claim, and one backend.
@@ -17,6 +17,7 @@ const SETTLE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_sec
 pub const GRACE: Duration = Duration::from_secs(3);
 /// Its server processes count until they end, or for this long.
 const LINGER: Duration = Duration::from_secs(30);
+const ROLLS_KEPT: usize = 8;
 const SECONDS_PER_TURN: u64 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,8 +47,8 @@ pub struct Shares {
     is_enrolled: bool,
     /// The other instances, and when each was last seen.
     others: BTreeMap<u64, (Claim, Instant)>,
-    /// The server's connections that are not the fleet's.
-    strangers: usize,
+    /// The server's connections that the claims did not account for, in the last rolls that missed no instance.
+    strangers: VecDeque<usize>,
     /// When the latest crowd of newcomers began, and when the last of it came.
     crowd: Option<(Instant, Instant)>,
     instances: usize,
@@ -122,9 +123,12 @@ impl Shares {
         }
         let unexplained = roll.connections.saturating_sub(in_use);
         if in_grace + gone == 0 {
-            self.strangers = unexplained;
+            self.strangers.truncate(ROLLS_KEPT - 1);
+            self.strangers.push_front(unexplained);
         }
-        present + in_grace + gone.min(unexplained.saturating_sub(self.strangers))
+        // A backend looks like a stranger until its instance next publishes, so the fewest is nearest the truth.
+        let strangers = self.strangers.iter().copied().min().unwrap_or(0);
+        present + in_grace + gone.min(unexplained.saturating_sub(strangers))
     }
 
     fn door(&self) -> usize {

@@ -97,9 +97,9 @@ impl Steering {
             None => {}
         }
         self.steer(state, links, now);
-        if let (Some(report), lag) = state.choice.view(host) {
-            let labels = [("server", links[host].host.name.clone())];
-            gauge!("pgsluice_server_primary", &labels).set(u8::from(report.is_primary()));
+        let ((report, lag), labels) = (state.choice.view(host), [("server", links[host].host.name.clone())]);
+        gauge!("pgsluice_server_primary", &labels).set(u8::from(report.is_some_and(|report| report.is_primary())));
+        if let Some(report) = report {
             gauge!("pgsluice_server_timeline", &labels).set(report.timeline);
             gauge!("pgsluice_server_lag_seconds", &labels).set(lag.unwrap_or_default());
         }

@@ -7,7 +7,7 @@ use std::time::Instant;
 use rustix::process::Signal;
 
 use crate::failover::relay::Relay;
-use crate::failover::{cluster, pooler_for};
+use crate::failover::{cluster, pooler_for, settings_for};
 use crate::support::message::query;
 use crate::support::{Client, DEADLINE, Database, PASSWORD, Pooler, Postgres, eventually};
 
@@ -56,7 +56,7 @@ fn press(pooler: &Pooler, clients: usize, until: impl Fn() -> bool) {
     });
 }
 
-/// Starts instances at once, and presses each until the whole fleet has its part of `usable`.
+/// Starts instances at once, and presses each until all have their `part` of a fleet of twenty.
 fn join(database: &Database, settings: &str, count: usize, part: f64) {
     let settled = AtomicUsize::new(0);
     scope(|scope| {
@@ -74,9 +74,9 @@ fn join(database: &Database, settings: &str, count: usize, part: f64) {
 #[test]
 fn twenty_instances_started_at_once_never_pass_the_total() {
     let database = Postgres::start().database();
-    let peak = peak_during(&database, || join(&database, &fleet_of(75), 20, 3.0));
-    println!("twenty instances had at most {peak} connections of 75");
-    assert!((40..=75).contains(&peak), "{peak}");
+    let peak = peak_during(&database, || join(&database, &fleet_of(100), 20, 4.0));
+    println!("twenty instances had at most {peak} connections of 100");
+    assert!((40..=100).contains(&peak), "{peak}");
 }
 
 #[test]
@@ -217,8 +217,23 @@ fn a_dead_server_does_not_keep_an_instance_unready() {
 #[test]
 fn an_instance_leaves_the_server_alone_and_is_unready_until_its_jitter_is_over() {
     let database = Postgres::shared().database();
-    let pooler = member(&database, "fleet: {start_jitter: 100000h}\npool: {min: 1}");
+    let pooler = member(&database, "fleet: {start_jitter: 1000h}\npool: {min: 1}");
     assert_eq!((pooler.http("/readyz").0, database.processes("true")), (503, 0));
     pooler.connect().run("SELECT txid_current()");
     assert_eq!(pooler.http("/readyz").0, 503);
+}
+
+#[test]
+fn a_reload_joins_resizes_and_leaves_the_fleet() {
+    let database = Postgres::start().database();
+    let (pooler, ports) = (member(&database, ""), [database.server.port]);
+    let mut client = pooler.connect();
+    for (total, share) in [(20, 16), (5, 4)] {
+        pooler.reload(&settings_for(&database, &ports, "", &fleet_of(total)));
+        press(&pooler, 8, || pooler.metric(SHARE) == f64::from(share));
+        eventually("it is within its share", || database.processes("true") <= share as usize);
+    }
+    pooler.reload(&settings_for(&database, &ports, "", ""));
+    database.await_processes(0, "application_name LIKE 'pgsluice fleet%'");
+    client.run("SELECT txid_current()");
 }

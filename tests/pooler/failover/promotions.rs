@@ -26,7 +26,7 @@ fn try_write(client: &mut Client, id: u32) -> Option<bool> {
 fn under_write_load_idle_clients_stay_and_each_acknowledged_write_is_there_once() {
     let (database, [standby]) = cluster();
     database.server.set("synchronous_standby_names", "*");
-    let pooler = pooler_for(&database, &[database.server.port, standby.port], "", "");
+    let pooler = pooler_for(&database, &[database.server.port, standby.port], "pool: {size: 8}", "");
     let mut idle: Vec<_> = (0..20).map(|_| pooler.connect()).collect();
     idle.iter_mut().for_each(|client| _ = client.run("SET work_mem = '5MB'"));
     let (next, is_done, acknowledged) = (AtomicU32::new(0), AtomicBool::new(false), Mutex::new(Vec::new()));
@@ -61,14 +61,15 @@ fn under_write_load_idle_clients_stay_and_each_acknowledged_write_is_there_once(
     assert!(acknowledged.lock().unwrap().iter().all(|id| stored.contains(id)), "a write was lost");
     idle.iter_mut().for_each(|client| assert_eq!(client.value("SELECT current_setting('work_mem')"), "5MB"));
     assert_eq!(pooler.metric("pgsluice_failovers_total"), 1.0);
+    assert!(pooler.metric("pgsluice_queue_held_ticks_total ramp") > 0.0, "the new primary got no ramp");
 }
 
 #[test]
 fn clients_are_held_for_failover_wait_whatever_trip_after_and_max_wait_say() {
     let (database, [standby]) = cluster();
     let (ports, limits) = ([database.server.port, standby.port], "breaker: {trip_after: 100ms}");
-    let patient = pooler_for(&database, &ports, "failover_wait: 1h, admission: {queue: {max_wait: 1s}}", limits);
-    let hasty = pooler_for(&database, &ports, "failover_wait: 2s", "breaker: {trip_after: 1h}");
+    let patient = pooler_for(&database, &ports, "failover_wait: 1h, admission: {queue: {max_wait: 2s}}", limits);
+    let hasty = pooler_for(&database, &ports, "failover_wait: 3s", "breaker: {trip_after: 1h}");
     eventually("both are ready", || [&patient, &hasty].iter().all(|pooler| pooler.http("/readyz").0 == 200));
     let (mut held, mut refused) = (patient.connect(), hasty.connect());
     database.server.stop("fast");
@@ -86,7 +87,7 @@ fn clients_are_held_for_failover_wait_whatever_trip_after_and_max_wait_say() {
 #[test]
 fn an_old_primary_that_lives_on_is_cut_off_and_no_instance_goes_back_to_it() {
     let (database, [standby]) = cluster();
-    let start = || pooler_for(&database, &[database.server.port, standby.port], "failover_wait: 100ms", "");
+    let start = || pooler_for(&database, &[database.server.port, standby.port], "failover_wait: 2s", "");
     let pooler = start();
     let (mut idle, mut writer, mut listener) = (pooler.connect(), pooler.connect(), pooler.connect());
     listener.run("LISTEN news");
@@ -115,7 +116,7 @@ fn an_old_primary_that_lives_on_is_cut_off_and_no_instance_goes_back_to_it() {
 #[test]
 fn two_promoted_standbys_get_no_writes_until_one_is_stopped() {
     let (database, [first, second]) = cluster();
-    let pooler = pooler_for(&database, &[first.port, database.server.port, second.port], "failover_wait: 100ms", "");
+    let pooler = pooler_for(&database, &[first.port, database.server.port, second.port], "failover_wait: 2s", "");
     pooler.await_metric("pgsluice_hosts_in_use", 1);
     let mut client = pooler.connect();
     database.server.stop("fast");

@@ -49,7 +49,7 @@ fn a_standby_that_falls_behind_is_left_out_but_an_idle_primary_is_not_lag() {
 #[test]
 fn a_standby_that_is_cut_off_from_its_primary_is_refused() {
     let (database, [standby]) = cluster();
-    let pooler = pooler_for(&database, &[standby.port], "target: standby, max_lag: 500ms, failover_wait: 100ms", "");
+    let pooler = pooler_for(&database, &[standby.port], "target: standby, max_lag: 1s, failover_wait: 1s", "");
     pooler.await_metric("pgsluice_hosts_in_use", 1);
     let mut client = pooler.connect();
     client.run(READ);
@@ -72,4 +72,15 @@ fn each_standby_has_a_breaker_of_its_own() {
     relay.cut(true);
     pooler.await_metric(&at("breaker_state", relay.port), 2);
     assert_eq!(spread(&pooler, 4), [standby.port; 4]);
+}
+
+#[test]
+fn a_host_that_a_reload_drops_is_left_alone() {
+    let (database, [standby]) = cluster();
+    let pooler = pooler_for(&database, &[standby.port, database.server.port], "target: any", "");
+    pooler.await_metric("pgsluice_hosts_in_use", 2);
+    assert!(spread(&pooler, 2).contains(&standby.port));
+    pooler.reload(&settings_for(&database, &[database.server.port], "", ""));
+    Database { server: standby, name: database.name.clone() }.await_processes(0, "true");
+    assert_eq!(spread(&pooler, 2), [database.server.port; 2]);
 }
