@@ -6,11 +6,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::Instant;
 
 use rustix::process::Signal;
 
-use crate::support::{Client, Database, Endpoint, Pooler, Postgres, VERIFIER, eventually, setup};
+use crate::support::{Client, DEADLINE, Database, Endpoint, Pooler, Postgres, VERIFIER, eventually, message, setup};
 use crate::tls::{assert_cancels, encrypted, secure_setup};
 
 const TRUSTS_LOOPBACK: &str = "proxy_protocol: {trusted: [127.0.0.0/8]}";
@@ -98,6 +99,29 @@ fn a_new_process_takes_over_every_socket_while_the_old_one_finishes() {
     assert!(old.await_exit().success());
     assert_eq!([new.connect().value("SELECT 1"), local.connect().value("SELECT 2")], ["1", "2"]);
     assert_eq!(new.metric("pgsluice_logins_total"), 2.0);
+}
+
+#[test]
+fn no_connection_is_reset_while_a_port_changes_hands() {
+    let (database, mut old) = setup("reuse_port: true");
+    let new = pooler_at(&database, [old.port, 0], old.folder.path(), "reuse_port: true");
+    let (endpoint, answered, is_over) = (new.endpoint(), AtomicUsize::new(0), AtomicBool::new(false));
+    let knock = || {
+        let start = Instant::now();
+        while !is_over.load(Relaxed) && start.elapsed() < DEADLINE {
+            let mut client = endpoint.open();
+            client.send(&[message::tls_request()]);
+            assert_eq!(client.byte(), b'N');
+            answered.fetch_add(1, Relaxed);
+        }
+    };
+    std::thread::scope(|scope| {
+        (0..8).for_each(|_| drop(scope.spawn(knock)));
+        eventually("connections flow", || answered.load(Relaxed) > 100);
+        old.signal(Signal::TERM);
+        assert!(old.await_exit().success());
+        is_over.store(true, Relaxed);
+    });
 }
 
 #[test]

@@ -149,10 +149,11 @@ fn large_messages_cancels_and_dead_backends_work_with_tls_on_both_sides() {
     assert!(clients[0].exchange(&[message::extended("SELECT $1::text", &[&text]), message::sync()]).value() == text);
     assert_cancels(&database, &mut clients[0], |client| client.cancel());
     for client in &mut clients {
-        let stop =
-            format!("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = '{}'", database.name);
+        let stop = format!(
+            "SELECT pg_terminate_backend(pid, 30000) FROM pg_stat_activity WHERE usename = '{}'",
+            database.name
+        );
         database.superuser().run(&stop);
-        database.await_processes(0, "query LIKE '%pg_stat_ssl%' OR query LIKE '%pg_sleep%'");
         assert_eq!(client.value(IS_ENCRYPTED), "t");
     }
     assert!(!database.server.log().contains("SSL error"), "{}", database.server.log());
