@@ -8,7 +8,7 @@ mod threads;
 pub mod tls;
 mod wire;
 
-pub use address::{Address, Place};
+pub use address::Address;
 pub use listener::{Listener, bind_tcp};
 pub use origin::Origin;
 pub use stream::Stream;
