@@ -6,14 +6,14 @@ use crate::support::message::{self, query};
 use crate::support::{Client, Pooler, Postgres, eventually, setup};
 
 /// Always takes a backend of its own.
-const WORK: &str = "SELECT txid_current()";
+pub const WORK: &str = "SELECT txid_current()";
 
-fn sending(mut client: Client, sql: &str) -> Client {
+pub fn sending(mut client: Client, sql: &str) -> Client {
     client.send(&[query(sql)]);
     client
 }
 
-fn in_transaction(pooler: &Pooler) -> Client {
+pub fn in_transaction(pooler: &Pooler) -> Client {
     let mut client = pooler.connect();
     client.run(&format!("BEGIN; {WORK}"));
     client

@@ -5,12 +5,9 @@ use std::process::Command;
 
 use rustix::process::Signal;
 
+use crate::console::{WORK, in_transaction, sending};
 use crate::support::message::{self, query};
 use crate::support::{Client, DEADLINE, Database, PASSWORD, Pki, Pooler, Postgres, VERIFIER, eventually};
-
-/// Always takes a backend of its own.
-const WORK: &str = "SELECT txid_current()";
-const ONE_TOKEN: &str = "{rate: 0.001, burst: 1}";
 
 /// Settings that serve `target` under the name of `database`, to its owner.
 fn leading_to(database: &Database, target: &Database, in_user: &str, more: &str) -> String {
@@ -31,16 +28,9 @@ fn start(more: &str) -> (Database, Pooler) {
     (database, pooler)
 }
 
-fn in_transaction(pooler: &Pooler) -> Client {
-    let mut client = pooler.connect();
-    client.run(&format!("BEGIN; {WORK}"));
-    client
-}
-
 /// Returns once its request is among `count` that wait.
 fn waiting(pooler: &Pooler, sql: &str, count: usize) -> Client {
-    let mut client = pooler.connect();
-    client.send(&[query(sql)]);
+    let client = sending(pooler.connect(), sql);
     pooler.await_row("QUEUES", &["waiting"], &count.to_string());
     client
 }
@@ -146,8 +136,8 @@ fn what_has_not_changed_keeps_its_backends_its_tokens_and_its_cache() {
 
 #[test]
 fn lifting_a_limit_frees_those_whom_it_held() {
-    for limit in ["admission: {transactions: LIMIT}", "classes: [{name: all, match: {}, rate: 0.001, burst: 1}]"] {
-        let (database, pooler) = start(&limit.replace("LIMIT", ONE_TOKEN));
+    for limit in ["admission: {transactions: {LIMIT}}", "classes: [{name: all, match: {}, LIMIT}]"] {
+        let (database, pooler) = start(&limit.replace("LIMIT", "rate: 0.001, burst: 1"));
         pooler.connect().run(WORK);
         let mut waiter = waiting(&pooler, WORK, 1);
         pooler.reload(&settings(&database, ""));

@@ -7,7 +7,7 @@ use bytes::BufMut;
 use crate::protocol::backend;
 use crate::protocol::frame::{self, put_text};
 
-/// Names separated by spaces. Each is text, unless it ends in `:int`, `:bigint` or `:numeric`.
+/// Names separated by spaces. Each is text, unless it ends in `:int`, `:bigint`, `:bytea` or `:numeric`.
 #[derive(Clone, Copy)]
 pub struct Columns(pub &'static str);
 
@@ -17,6 +17,7 @@ enum Kind {
     Int,
     BigInt,
     Numeric,
+    Bytes,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -77,6 +78,7 @@ impl Columns {
         self.0.split_whitespace().map(|column| match column.split_once(':') {
             Some((name, "int")) => (name, Kind::Int),
             Some((name, "bigint")) => (name, Kind::BigInt),
+            Some((name, "bytea")) => (name, Kind::Bytes),
             Some((name, _)) => (name, Kind::Numeric),
             None => (column, Kind::Text),
         })
@@ -96,6 +98,7 @@ impl Columns {
                     Kind::Int => (23, 4),
                     Kind::BigInt => (20, 8),
                     Kind::Numeric => (1700, -1),
+                    Kind::Bytes => (17, -1),
                 };
                 put_text(out, name.as_bytes());
                 out.put_slice(&[0; 6]);

@@ -83,7 +83,7 @@ const STATS_AVERAGES: &str =
 const PEER_POOLS: &str =
     "peer_id:int cl_active_cancel_req:int cl_waiting_cancel_req:int sv_active_cancel:int sv_login:int";
 const FDS: &str = "fd:int task user database addr port:int cancel:bigint link:int client_encoding std_strings \
-    datestyle timezone password scram_client_key scram_server_key";
+    datestyle timezone password scram_client_key:bytea scram_server_key:bytea";
 const QUEUES: &str = "database user waiting:int queued:int held_by longest_wait_us:bigint leased:int \
     concurrency_limit:int pool_size:int max_length:int max_wait_us:bigint";
 const HOSTS: &str =
