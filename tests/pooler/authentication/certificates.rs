@@ -21,7 +21,13 @@ fn intercept(pki: &Pki, port: u16) -> (u16, tokio::runtime::Runtime) {
     pki.issue("middle", "ca", "middle", "subjectAltName=DNS:localhost");
     let certificate = CertificateDer::from_pem_file(pki.path("middle.crt")).unwrap();
     let key = PrivateKeyDer::from_pem_file(pki.path("middle.key")).unwrap();
-    let config = ServerConfig::builder().with_no_client_auth().with_single_cert(vec![certificate], key).unwrap();
+    let builder = ServerConfig::builder_with_provider(pki.client_config(&[]).crypto_provider().clone());
+    let config = builder
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth()
+        .with_single_cert(vec![certificate], key)
+        .unwrap();
     let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
     let connector = tokio_rustls::TlsConnector::from(pki.client_config(&[]));
     let relay = move |mut near: TcpStream| {

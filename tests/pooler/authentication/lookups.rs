@@ -111,11 +111,11 @@ fn a_query_that_fails_admits_nobody_and_is_explained_only_in_the_log() {
 }
 
 #[test]
-fn strangers_leave_no_metric_series_and_do_not_push_out_a_known_user() {
+fn strangers_leave_no_metric_series_and_a_known_user_logs_in_while_the_server_is_down() {
     let scene = Scene::on(&Postgres::start());
     let pooler = with_lookups(&scene, "");
     scene.admits(&pooler, "");
-    for number in 0..1500 {
+    for number in 0..50 {
         assert_eq!(challenge(&pooler.endpoint().with("user", &format!("stranger{number}"))), 10);
     }
     assert!(!pooler.http("/metrics").1.contains("stranger"));

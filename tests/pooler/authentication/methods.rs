@@ -96,15 +96,17 @@ fn a_forced_user_serves_listed_clients_but_no_other_role_of_the_server() {
 #[test]
 fn endless_names_that_share_a_forced_user_leave_no_pools_or_series_behind() {
     let scene = Scene::new();
-    let pooler = scene.pooler("auth: {method: trust}\ndatabases: {NAME: {SERVER, user: NAME, password: secret}}");
+    // Every pool holds a copy of this, so that few are needed to show.
+    let auth = format!("auth: {{method: trust, dbname: {}}}", "x".repeat(20_000));
+    let pooler = scene.pooler(&(auth + "\ndatabases: {NAME: {SERVER, user: NAME, password: secret}}"));
     let visit = |numbers: std::ops::Range<u32>| {
         numbers.for_each(|number| drop(pooler.endpoint().with("user", &format!("guest{number}")).connect()));
         let status = fs::read_to_string(format!("/proc/{}/status", pooler.pid())).unwrap();
         let resident = status.split_once("RssAnon:").unwrap().1.split_whitespace().next();
         resident.unwrap().parse::<i64>().unwrap()
     };
-    let (before, after) = (visit(0..2500), visit(2500..7000));
-    assert!(after - before < 2500, "it grew from {before} kB to {after} kB");
+    let (before, after) = (visit(0..990), visit(990..1900));
+    assert!(after - before < 8000, "it grew from {before} kB to {after} kB");
     assert!(!pooler.http("/metrics").1.contains("guest"));
 }
 
