@@ -13,6 +13,8 @@ mod cache;
 mod catalog;
 mod client;
 mod config;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod net;
 mod notify;
 mod pool;

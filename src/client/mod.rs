@@ -29,7 +29,7 @@ use std::time::{Duration, Instant};
 pub use entrance::Entrance;
 use frontend::Seat;
 pub use frontend::{Frontend, Operator, Registered, Replication, Rights, Visitor};
-use incoming::Incoming;
+pub use incoming::Incoming;
 use limits::{Activity, Watchdog};
 use tokio::runtime::Handle;
 

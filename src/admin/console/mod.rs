@@ -2,7 +2,7 @@
 //!
 //! It uses no backend, token or place under `max_clients`, so it answers whatever state the pools are in.
 
-mod command;
+pub mod command;
 mod connections;
 mod control;
 mod inventory;

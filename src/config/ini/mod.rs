@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value as Json;
 
 use super::environment::literal;
-use super::load::unknown;
+use super::load::{read_text, unknown};
 use super::places::POOLER_PORT;
 use super::schema::File;
 use super::value::Value;
@@ -74,8 +74,11 @@ pub struct Import {
 impl Import {
     pub fn of(path: &Path) -> Result<Self, String> {
         let path = std::path::absolute(path).map_err(|cause| cause.to_string())?;
-        let folder = path.parent().unwrap_or(&path);
-        let [mut general, databases, users, peers] = Ini::read(&path, folder)?.sections;
+        Self::of_text(&read_text(&path)?, path.parent().unwrap_or(&path))
+    }
+
+    pub fn of_text(text: &str, folder: &Path) -> Result<Self, String> {
+        let [mut general, databases, users, peers] = Ini::read(text, folder)?.sections;
         if databases.is_empty() {
             return Err("[databases] needs an entry, for example `app = host=127.0.0.1`".into());
         }

@@ -43,9 +43,9 @@ pub fn locate(path: &str, folder: &Path) -> PathBuf {
 }
 
 impl Ini {
-    pub fn read(path: &Path, folder: &Path) -> Result<Self, String> {
+    pub fn read(text: &str, folder: &Path) -> Result<Self, String> {
         let mut ini = Self::default();
-        ini.add(&read_text(path)?, "", folder, 0)?;
+        ini.add(text, "", folder, 0)?;
         Ok(ini)
     }
 
