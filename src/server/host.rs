@@ -73,6 +73,8 @@ struct Health {
     published: BreakerState,
     /// Since when it has said nothing at all, not even late or to refuse.
     mute_since: Option<Instant>,
+    /// It is down or mute. One that answers late is not well, but is there.
+    is_absent: bool,
     connect_failed: Option<Instant>,
 }
 
@@ -85,7 +87,13 @@ impl Host {
             address: Address::new(&config.host.name, config.host.port).with_tls(&config.tls),
             connects: config.connects.bucket().map(|rate| Gate::new("admission.connects", &name, rate, usize::MAX)),
             retries: Mutex::new(RetryBudget::new(config.retry_budget, now)),
-            health: Mutex::new(Health { published: breaker.state(), breaker, mute_since: None, connect_failed: None }),
+            health: Mutex::new(Health {
+                published: breaker.state(),
+                breaker,
+                mute_since: None,
+                is_absent: false,
+                connect_failed: None,
+            }),
             is_closed: AtomicBool::new(true),
             is_pooler: AtomicBool::new(false),
             calls: Arc::new(Calls::new(config.breaker.slow_call.0, now)),
@@ -163,6 +171,10 @@ impl Host {
         self.breaker(Breaker::is_healthy)
     }
 
+    pub fn is_absent(&self) -> bool {
+        self.health.lock().is_absent
+    }
+
     pub fn mute_for(&self, now: Instant) -> Duration {
         self.health.lock().mute_since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since))
     }
@@ -172,7 +184,7 @@ impl Host {
     }
 
     pub fn excuse(&self) {
-        self.health.lock().mute_since = None;
+        self.heard(false);
         self.change_breaker(|breaker| breaker.start_afresh(Instant::now()));
     }
 
@@ -237,9 +249,14 @@ impl Host {
             }),
         }
         if !matches!(result, Err(Failure::Io(_))) {
-            self.health.lock().mute_since = None;
+            self.heard(result.as_ref().is_err_and(Failure::is_outage));
         }
         result
+    }
+
+    fn heard(&self, says_it_is_down: bool) {
+        let mut health = self.health.lock();
+        (health.mute_since, health.is_absent) = (None, says_it_is_down);
     }
 
     fn check_failed(&self, trouble: Trouble, since: Instant, cause: &dyn std::fmt::Display) {
@@ -248,6 +265,7 @@ impl Host {
             tracing::warn!(server = %self.address, %cause, "the server is not answering");
         }
         health.mute_since.get_or_insert(since);
+        health.is_absent = true;
         health.breaker.check_failed(trouble, since);
     }
 }

@@ -27,6 +27,8 @@ pub struct Link {
     /// Calls for a check now.
     pub wake: Arc<Notify>,
     pub is_wanted: AtomicBool,
+    /// Work has gone elsewhere. A primary that is only late is not wanted, but not given up either.
+    pub is_given_up: AtomicBool,
     /// As it last reported on any service connection.
     is_standby: AtomicBool,
     changed_at: Mutex<Instant>,
@@ -38,9 +40,9 @@ pub fn is_in_hot_standby(backend: &Backend) -> bool {
 
 impl Link {
     pub fn new(index: usize, host: Arc<Host>, is_wanted: bool) -> Self {
-        let (tethers, checkers, wake, is_standby) = Default::default();
+        let (tethers, checkers, wake, is_standby, is_given_up) = Default::default();
         let (is_wanted, changed_at) = (is_wanted.into(), Instant::now().into());
-        Self { index, host, tethers, checkers, wake, is_wanted, is_standby, changed_at }
+        Self { index, host, tethers, checkers, wake, is_wanted, is_given_up, is_standby, changed_at }
     }
 
     #[inline]
@@ -109,17 +111,17 @@ impl Link {
         Ok(backend)
     }
 
-    /// Fails once the host is no longer wanted, so that nothing waits for one that has been given up.
+    /// Fails once the host is given up, so that nothing goes on waiting for it.
     pub async fn while_wanted<T>(&self, work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
         let given_up = async {
-            while self.is_wanted() {
+            while !self.is_given_up.load(Relaxed) {
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
         };
         tokio::select! {
             biased;
             () = given_up => {}
-            done = work => if self.is_wanted() { return done },
+            done = work => if !self.is_given_up.load(Relaxed) { return done },
         }
         Err(io::Error::other(format!("{} is no longer in use", self.host.address)).into())
     }

@@ -26,6 +26,7 @@ const STANDBY_QUIET_AFTER: Duration = Duration::from_secs(60);
 const LEAST_MUTE: Duration = Duration::from_secs(2);
 /// With no other host to go to, they are given longer.
 const MUTE_ALONE: Duration = Duration::from_secs(60);
+const MOST_REST: Duration = Duration::from_secs(1);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 /// A probe whose packets were lost may never be answered, though the next one would be.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -69,7 +70,7 @@ async fn follow_name(server: Weak<Server>, host: usize) {
             && let Ok(addresses) = link.host.address.resolve().await
             && !addresses.is_empty()
             // What is under way may finish, unless the old address has fallen silent.
-            && let moved @ 1.. = link.tethers.keep_only(&addresses, !link.host.is_answering())
+            && let moved @ 1.. = link.tethers.keep_only(&addresses, link.host.is_absent())
         {
             tracing::info!(server = %link.host.name, ?addresses, moved, "the host's name has new addresses");
             link.note_change();
@@ -92,6 +93,7 @@ impl Checks {
     async fn run(mut self, server: Weak<Server>) {
         while let Some(server) = server.upgrade() {
             let link = &server.links[self.host];
+            let start = Instant::now();
             let has_passed = self.check(&server, link).await;
             if has_passed && self.failures > 0 {
                 link.note_change();
@@ -106,6 +108,8 @@ impl Checks {
                 None if server.is_always_asked(link) => ASK_EVERY.mul_f64(0.8 + 0.2 * rand::random::<f64>()),
                 None => CHECK_EVERY,
             };
+            // A fleet's questions must not be what keeps a slow server slow.
+            let pause = if has_passed { pause.max(start.elapsed().min(MOST_REST)) } else { pause };
             let wake = link.wake.clone();
             drop(server);
             _ = timeout(pause, wake.notified()).await;
@@ -128,7 +132,7 @@ impl Checks {
         match link.checkers.latest(is_always_asked) {
             Some((service, login)) if is_wanted => {
                 link.host.fleet.await_start().await;
-                let patience = if link.host.is_answering() { CHECK_TIMEOUT } else { PROBE_TIMEOUT };
+                let patience = if link.host.is_absent() { PROBE_TIMEOUT } else { CHECK_TIMEOUT };
                 let asked = timeout(patience, self.ask(&service, link, &login)).await.map_err(Failure::from).flatten();
                 if let Some(steering) = &server.steering {
                     steering.heard(&server.links, self.host, asked.as_ref().ok().copied().flatten());

@@ -4,6 +4,7 @@
 //! service user, or as whichever pool's user last needed it, and closes when idle. In a fleet, the connection that
 //! holds the instance's claim does the errands that it can.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -272,7 +273,8 @@ impl<'a> Errand<'a> {
         let Connection { backend, login, mut place, .. } = self.connection.take()?;
         let was_retired = place.retired().is_some();
         place.become_backend();
-        (place.tie(&backend, &login).is_ok() && self.link.is_wanted() && !was_retired).then_some((backend, place))
+        (place.tie(&backend, &login).is_ok() && !self.link.is_given_up.load(Relaxed) && !was_retired)
+            .then_some((backend, place))
     }
 
     pub(super) async fn close(mut self) {

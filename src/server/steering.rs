@@ -129,7 +129,7 @@ impl Steering {
     }
 
     fn steer(&self, state: &mut State, links: &[Link], now: Instant) {
-        for (host, _) in links.iter().enumerate().filter(|(_, link)| !link.host.is_answering()) {
+        for (host, _) in links.iter().enumerate().filter(|(_, link)| link.host.is_absent()) {
             state.choice.lost(host, now);
         }
         self.follow_primary(state, links, now);
@@ -162,6 +162,7 @@ impl Steering {
         if state.primary.replace((host, timeline)).is_some_and(|before| before != (host, timeline)) {
             tracing::warn!(server = %links[host].host.name, timeline, "there is a new primary");
             self.failovers.increment(1);
+            links[host].note_change();
             state.ramp_from = (self.target != Target::Standby).then_some(now);
         }
     }
@@ -169,21 +170,24 @@ impl Steering {
     fn apply(&self, link: &Link, standing: Standing) {
         let server = &link.host.name;
         let was_wanted = link.is_wanted.swap(standing == Standing::Wanted, Relaxed);
-        if was_wanted || standing == Standing::Wanted {
+        // The clients of a primary that is unheard are held, and its backends will do if it comes back.
+        let is_awaited = standing == Standing::Unheard && self.target == Target::Primary;
+        let is_given_up = standing != Standing::Wanted && !is_awaited;
+        if link.is_given_up.swap(is_given_up, Relaxed) != is_given_up {
             link.note_change();
+        }
+        if was_wanted || standing == Standing::Wanted {
             tracing::info!(%server, target = %self.target, is_used = !was_wanted, "the hosts in use have changed");
         }
         match standing {
-            Standing::Wanted => {}
-            // Its clients are held, and its backends will do if it comes back.
-            Standing::Unheard if self.target == Target::Primary => {}
-            Standing::Unheard | Standing::Spare => link.tethers.retire("its host is no longer in use"),
             Standing::Deposed => {
                 let cut = link.tethers.cut("its host is no longer the primary");
                 if self.target != Target::Standby {
                     tracing::warn!(%server, cut, "a host that has been the primary is outranked or disputed");
                 }
             }
+            _ if is_given_up => link.tethers.retire("its host is no longer in use"),
+            _ => {}
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread::scope;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
@@ -13,6 +13,8 @@ use crate::support::{Client, DEADLINE, Database, PASSWORD, Pooler, Postgres, eve
 
 const SHARE: &str = "pgsluice_fleet_share";
 const INSTANCES: &str = "pgsluice_fleet_instances";
+/// A scene is several waits long.
+const SCENE_DEADLINE: Duration = DEADLINE.saturating_mul(4);
 const SLEEPING: &str = "wait_event = 'PgSleep'";
 
 fn fleet_of(total: usize) -> String {
@@ -34,9 +36,9 @@ fn peak_during(database: &Database, scene: impl FnOnce()) -> usize {
     let mut watcher = database.server.superuser("postgres");
     scope(|scope| {
         scope.spawn(|| {
-            while !is_done.load(Relaxed) && start.elapsed() < 2 * DEADLINE {
+            while !is_done.load(Relaxed) && start.elapsed() < SCENE_DEADLINE {
                 peak.fetch_max(watcher.value(&count).parse().unwrap(), Relaxed);
-                std::thread::sleep(std::time::Duration::from_millis(2));
+                std::thread::sleep(Duration::from_millis(2));
             }
         });
         scene();
@@ -48,12 +50,13 @@ fn peak_during(database: &Database, scene: impl FnOnce()) -> usize {
 /// Clients that want a backend each, again and again, until they are told to stop.
 fn press(pooler: &Pooler, clients: usize, until: impl Fn() -> bool) {
     let mut clients: Vec<_> = (0..clients).map(|_| pooler.connect()).collect();
-    eventually("the scene is over", || {
-        let is_over = until();
+    let (start, mut is_over) = (Instant::now(), false);
+    while !is_over {
+        assert!(start.elapsed() < SCENE_DEADLINE, "the scene did not end");
+        is_over = until();
         clients.iter_mut().for_each(|client| client.send(&[query("SELECT pg_sleep(0.2), txid_current()")]));
         clients.iter_mut().for_each(|client| _ = client.until(b'Z').ok());
-        is_over
-    });
+    }
 }
 
 /// Starts instances at once, and presses each until all have their `part` of a fleet of twenty.
@@ -82,7 +85,7 @@ fn twenty_instances_started_at_once_never_pass_the_total() {
 #[test]
 fn two_instances_that_use_it_all_make_room_for_eighteen_more() {
     let database = Postgres::start().database();
-    let settings = fleet_of(100) + "pool: {size: 50}\nadmission: {adaptive: false}";
+    let settings = fleet_of(100) + "pool: {size: 50}\nadmission: {adaptive: false, queue: {max_wait: 1h}}";
     let (first, is_done) = ([(); 2].map(|()| member(&database, &settings)), AtomicBool::new(false));
     let peak = peak_during(&database, || {
         scope(|scope| {
