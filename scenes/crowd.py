@@ -3,6 +3,7 @@
 import random
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
@@ -49,6 +50,8 @@ class Crowd:
         self._stopped.set()
         if not failure:
             wait_until(lambda: not any(thread.is_alive() for thread in self._threads), "every client has finished")
+        for cause, count in Counter(str(each.error).splitlines()[0] for each in self.failures()).most_common():
+            print(f"  {count} failed: {cause}")
 
     def wait_until_all_served(self, after: float) -> list[float]:
         """Returns when each client first succeeded after that time, in order."""

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psycopg
 from psycopg.rows import dict_row
@@ -64,17 +64,19 @@ class Ledger:
 
 
 def wait_until_balanced(url: str, poolers: list[Pooler]) -> None:
-    def has_login(pooler: Pooler, before: float) -> bool:
-        try:
-            connect(url).close()
-        except psycopg.OperationalError:
-            return False
-        return pooler.metric("logins_total") > before
+    """Until HAProxy has sent each of these new poolers a client."""
+    unused = list(poolers)
+
+    def are_all_used() -> bool:
+        for _ in unused:
+            with suppress(psycopg.OperationalError):
+                connect(url).close()
+        unused[:] = [pooler for pooler in unused if not pooler.metric("logins_total")]
+        return not unused
 
     for pooler in poolers:
         pooler.wait_until_ready()
-        before = pooler.metric("logins_total")
-        wait_until(lambda pooler=pooler, before=before: has_login(pooler, before), "HAProxy uses a pooler")
+    wait_until(are_all_used, "HAProxy uses every pooler")
 
 
 @contextmanager
@@ -129,7 +131,7 @@ def failover() -> None:
             promoted = promote(stack.url("standby", 5432, "postgres"))
             first, *_, last = (at - promoted for at in writers.wait_until_all_served(promoted))
             time.sleep(3)
-        print(f"{len(writers.failures())} writes failed, and {len(writers.disconnects)} writers had to reconnect.")
+        print(f"{len(writers.disconnects)} writers had to reconnect.")
         claim(last < 2, f"writes resumed {first:.2f} s after the promotion, and for every writer by {last:.2f} s")
         ledger.audit()
 
@@ -155,7 +157,7 @@ def partition() -> None:
             docker("exec", firewall, "nft", "flush ruleset")
             first, *_, last = (at - healed for at in writers.wait_until_all_served(healed))
             print(f"Writes resumed {first:.2f} s after the packets did, and for every writer by {last:.2f} s.")
-        print(f"{len(writers.failures())} writes failed, and {len(writers.disconnects)} writers had to reconnect.")
+        print(f"{len(writers.disconnects)} writers had to reconnect.")
         ledger.audit()
 
 
