@@ -204,7 +204,7 @@ impl Service {
             }
             link.checkers.vacate(self);
         };
-        futures_util::future::join_all(self.server.links.iter().zip(&self.slots).map(|pair| vacate(pair))).await;
+        futures_util::future::join_all(self.server.links.iter().zip(&self.slots).map(vacate)).await;
     }
 }
 

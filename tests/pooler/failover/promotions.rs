@@ -11,7 +11,7 @@ use crate::support::message::query;
 
 /// Whether the write was acknowledged, or `None` if the connection was lost.
 fn try_write(client: &mut Client, id: u32) -> Option<bool> {
-    client.try_send(&[query(&format!("INSERT INTO t VALUES ({id})"))]).ok()?;
+    client.try_send(&[query(format!("INSERT INTO t VALUES ({id})"))]).ok()?;
     let mut is_acknowledged = false;
     loop {
         match client.try_receive().ok()?.tag {
