@@ -157,6 +157,10 @@ def partition() -> None:
             docker("exec", firewall, "nft", "flush ruleset")
             first, *_, last = (at - healed for at in writers.wait_until_all_served(healed))
             print(f"Writes resumed {first:.2f} s after the packets did, and for every writer by {last:.2f} s.")
+            # Commits wait until the standby has noticed too, which can open a breaker once more.
+            closed = wait_until(lambda: not any(each.metric("breaker_state") for each in poolers), "breakers close")
+            writers.wait_until_all_served(closed)
+            print(f"Every breaker was closed after {closed - healed:.2f} s.")
         print(f"{len(writers.disconnects)} writers had to reconnect.")
         ledger.audit()
 

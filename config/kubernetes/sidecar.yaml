@@ -14,7 +14,7 @@ data:
       app: {password_file: /etc/pgsluice-secrets/app-password}
     pool: {size: 5}
     fleet:
-      max_connections: 80                  # however far the app scales
+      max_connections: 80                  # for all pods together: at least three for each
     shutdown_delay: 0s                     # it is stopped only once the app has gone
     shutdown_grace: 5s
     log: {format: json}
