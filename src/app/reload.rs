@@ -51,12 +51,14 @@ fn restart_warning(at_start: &Config, config: &Config) -> Option<String> {
 }
 
 /// Reads files, and changes nothing but the log.
-fn prepare(running: &Config, change: Change) -> anyhow::Result<(Arc<Config>, Entrance, Access)> {
-    let config = match change {
-        Change::Reload => running.reload().inspect(logging::report_notes)?,
-        Change::Set { key, value } => running.with(&key, &value)?,
+fn prepare(running: &Config, change: Change) -> anyhow::Result<(Arc<Config>, Entrance, Option<Access>)> {
+    let (config, is_reload) = match change {
+        Change::Reload => (running.reload().inspect(logging::report_notes)?, true),
+        Change::Set { key, value } => (running.with(&key, &value)?, false),
     };
-    let (entrance, access) = (Entrance::new(&config)?, Authenticator::prepare(&config).map_err(anyhow::Error::msg)?);
+    // A SET of something else must not put a half-edited file of rules in force.
+    let access = (is_reload || Access::differs(running, &config)).then(|| Authenticator::prepare(&config));
+    let (entrance, access) = (Entrance::new(&config)?, access.transpose().map_err(anyhow::Error::msg)?);
     // The last thing that can fail, since it takes effect.
     logging::apply(&config.log)?;
     Ok((Arc::new(config), entrance, access))
@@ -69,7 +71,7 @@ async fn apply(frontend: &Arc<Frontend>, change: Change) -> anyhow::Result<()> {
     let (config, entrance, access) = preparing.await.context("reading the settings failed")??;
     let limits = descriptors::client_limits(&config);
     frontend.entrance.store(Arc::new(entrance));
-    frontend.authenticator.install(access);
+    access.into_iter().for_each(|access| frontend.authenticator.install(access));
     frontend.reload(config.clone(), limits.clients, limits.connections);
     super::serve::open_minimum_pools(&config, frontend);
     Ok(())

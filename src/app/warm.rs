@@ -16,7 +16,7 @@ use crate::config::{Config, Database, Target, WarmStatement};
 use crate::pool::Read;
 use crate::server::Turn;
 use crate::session::Settings;
-use crate::sql::{Dialect, Effects};
+use crate::sql::Dialect;
 
 const MAX_TURN_WAIT: Duration = Duration::from_secs(30);
 const MAX_OPEN_TIME: Duration = Duration::from_secs(10);
@@ -103,9 +103,8 @@ async fn fill(frontend: &Frontend, warm: &WarmStatement) -> anyhow::Result<()> {
     let policy = frontend.cache.policy(&sql).context("it has no ttl, from a hint or a rule")?;
     let effects = pool.site.catalog.resolve(sql.shape.names.to_vec(), &pool.login).await.effects | sql.effects;
     ensure!(sql.is_pure_read(effects), "it is not a pure read");
-    let reads_settings = effects.contains(Effects::READS_SETTINGS);
-    let read =
-        Read { shape: Arc::clone(&sql.shape), bytes: warm.statement.as_bytes().into(), extended: None, reads_settings };
+    let (shape, judged_at) = (Arc::clone(&sql.shape), std::time::Instant::now());
+    let read = Read { shape, bytes: warm.statement.as_bytes().into(), extended: None, effects, judged_at };
     let wanted = Wanted {
         settings: settings.as_seen_by(effects),
         pool,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::roster::Roster;
 use crate::config::hba::{self, Applicant, Demand, Disk, Maps, Rule};
-use crate::config::{AuthMethod, Config};
+use crate::config::{AuthMethod, Config, Database};
 use crate::protocol::{PgError, code};
 
 pub struct Access {
@@ -21,6 +21,14 @@ pub(super) struct Policy {
 }
 
 impl Access {
+    /// Whether two versions of the settings say different things about who may log in.
+    pub fn differs(old: &Config, new: &Config) -> bool {
+        let of_database =
+            |entry: &Database| (entry.login.clone(), entry.user.clone(), entry.password.clone(), entry.auth.clone());
+        (&old.auth, &old.users, &old.tls.ca) != (&new.auth, &new.users, &new.tls.ca)
+            || !old.databases.values().map(of_database).eq(new.databases.values().map(of_database))
+    }
+
     pub(super) fn read(config: &Config) -> Result<Self, String> {
         let auth = &config.auth;
         let policy = Policy {

@@ -111,7 +111,7 @@ impl Backend {
     pub async fn run(&mut self, sql: impl AsRef<[u8]>) -> Result<Outcome, Failure> {
         self.statements.unnamed = None;
         frontend::write_query(self.wire.output.tail(), sql.as_ref());
-        self.outcome().await
+        self.collect().await
     }
 
     /// The same for one statement with one parameter, in text.
@@ -123,10 +123,6 @@ impl Backend {
         frontend::Bind { portal: b"", statement: b"", arguments: &arguments.concat() }.write(out);
         frontend::Execute { portal: b"", max_rows: 0 }.write(out);
         frame::write_empty(out, frontend::SYNC);
-        self.outcome().await
-    }
-
-    async fn outcome(&mut self) -> Result<Outcome, Failure> {
         self.collect().await
     }
 

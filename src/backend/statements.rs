@@ -3,7 +3,7 @@
 //! Most live in slots with names of ours, and serve any client that prepares the same thing. A statement that SQL
 //! refers to by name is borrowed: it is put on the backend under its own name until the lease ends.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Weak};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
@@ -52,6 +52,8 @@ struct Slot {
     name: SlotName,
     /// The statement that it was parsed for, which has its description.
     holder: Arc<Prepared>,
+    /// The client's statement that it was made for.
+    maker: Weak<Prepared>,
     used: u64,
     made_at: Instant,
 }
@@ -90,7 +92,10 @@ impl ServerStatements {
         let slot = self.slots.get_mut(key).filter(|slot| {
             slot.holder.serves(statement)
                 && !slot.holder.is_superseded_for(statement)
-                && statement.parsed_at.is_none_or(|parsed_at| !slot.is_too_old(parsed_at, migrated_at))
+                && statement.parsed_at.is_none_or(|parsed_at| {
+                    std::ptr::eq(slot.maker.as_ptr(), statement)
+                        || !(slot.is_too_old(parsed_at, migrated_at) || key.text.sql.shape.may_fold_settings())
+                })
         })?;
         self.uses += 1;
         slot.used = self.uses;
@@ -98,14 +103,15 @@ impl ServerStatements {
     }
 
     /// Makes a slot, in place of any other under this key.
-    pub fn insert(&mut self, key: SlotKey, holder: Arc<Prepared>) -> SlotName {
+    pub fn insert(&mut self, key: SlotKey, holder: Arc<Prepared>, maker: &Arc<Prepared>) -> SlotName {
         self.evict(&key);
         self.made = self.made.wrapping_add(1);
         self.uses += 1;
         self.text_bytes += key.text.text.len();
         self.has_private |= key.private.is_some();
         let name = SlotName::new(self.made);
-        self.slots.insert(key, Slot { name, holder, used: self.uses, made_at: Instant::now() });
+        self.slots
+            .insert(key, Slot { name, holder, maker: Arc::downgrade(maker), used: self.uses, made_at: Instant::now() });
         name
     }
 

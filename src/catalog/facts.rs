@@ -55,6 +55,8 @@ impl Fact {
         for [kind, subject, detail] in rows {
             match &**kind {
                 "impure" => fact.verdict.effects |= Effects::IMPURE,
+                "folds" => fact.verdict.effects |= Effects::FOLDS,
+                "partitioned" => fact.verdict.effects |= Effects::PARTITIONED,
                 "builtin" => {
                     fact.verdict.effects |= Effects::of_function(subject) - Effects::PINS;
                     if detail == "v" {

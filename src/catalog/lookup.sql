@@ -70,6 +70,8 @@ UNION SELECT n, CASE WHEN l.oid < 16384 THEN 'builtin' ELSE 'name' END, proname:
 UNION SELECT n, 'sequence', quote_ident(relname), relnamespace::regnamespace::text
   FROM sequences s, LATERAL (SELECT relname, relnamespace FROM pg_class WHERE oid = s.oid AND relkind = 'S' OFFSET 0) c
 UNION SELECT n, 'impure', '', '' FROM routines WHERE provolatile = 'v' AND (oid < 16384 OR lanname = 'c')
+UNION SELECT n, 'folds', '', '' FROM routines WHERE oid >= 16384 AND provolatile = 'i' AND lanname NOT IN ('c', 'internal')
+UNION SELECT n, 'partitioned', '', '' FROM relations r WHERE EXISTS (SELECT FROM pg_inherits WHERE inhparent = r.oid OFFSET 0)
 UNION SELECT n, 'builtin', prosrc, provolatile::text FROM routines WHERE oid >= 16384 AND lanname = 'internal' AND prokind <> 'a'
 UNION SELECT n, 'body', prosrc, '' FROM routines WHERE oid >= 16384 AND lanname NOT IN ('c', 'internal')
 -- The name of a setting is easier to read in the text than in the tree.

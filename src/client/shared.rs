@@ -102,7 +102,7 @@ impl Client {
             None => pool.config.pool.merge && is_whole_input && !pool.has_idle_backend(),
         };
         let read =
-            is_worth_it.then(|| self.read_of(&request, opening, seen)).flatten().ok_or(Bypass::RequestNotPlain)?;
+            is_worth_it.then(|| self.read_of(&request, opening, seen, now)).flatten().ok_or(Bypass::RequestNotPlain)?;
         Ok(Shareable {
             sql: sql.clone(),
             read,
@@ -117,11 +117,11 @@ impl Client {
     }
 
     #[inline]
-    fn read_of(&self, request: &Request, opening: &Opening, effects: Effects) -> Option<Read> {
-        let (shape, reads_settings) = (opening.sql.shape.clone(), effects.contains(Effects::READS_SETTINGS));
+    fn read_of(&self, request: &Request, opening: &Opening, effects: Effects, judged_at: Instant) -> Option<Read> {
+        let shape = opening.sql.shape.clone();
         let request = match request {
             Request::Simple(text) => {
-                return Some(Read { shape, bytes: (*text).into(), extended: None, reads_settings });
+                return Some(Read { shape, bytes: (*text).into(), extended: None, effects, judged_at });
             }
             Request::Extended(request) => request,
         };
@@ -143,7 +143,7 @@ impl Client {
             describes_portal: request.describe_portal,
             max_rows: request.max_rows,
         };
-        Some(Read { shape, bytes: bind.arguments.into(), extended: Some(extended), reads_settings })
+        Some(Read { shape, bytes: bind.arguments.into(), extended: Some(extended), effects, judged_at })
     }
 
     /// Gives the client the reply to its request, and takes the request out of its input.
@@ -238,7 +238,7 @@ impl Shareable {
     ) -> Result<Admitted, PgError> {
         claim.pass_gates().await?;
         pool.limit(now)?;
-        match pool.batch(self.read.clone(), &self.settings).await {
+        match pool.batch(self.read.clone(), &self.settings, now)?.await {
             Ok(Answer::Reply(reply)) => Ok(Admitted::Batched(reply)),
             Ok(Answer::TooLarge) => Box::pin(claim.lease(&self.settings)).await.map(Admitted::alone),
             // A herd on one slow or locked row of a quick shape is turned out of its lane all at once.
@@ -257,6 +257,7 @@ impl Shareable {
         let mut effects = self.effects;
         if effects.is_none() {
             let catalog = &pool.site.catalog;
+            self.read.judged_at = Instant::now();
             let verdict = catalog.try_resolve(self.sql.shape.names.to_vec(), &pool.login).await;
             self.effects = verdict.map(|verdict| verdict.effects | self.sql.effects);
             effects =
@@ -264,7 +265,7 @@ impl Shareable {
         }
         let Some(effects) = effects else { return false };
         self.settings = self.settings.as_seen_by(effects);
-        self.read.reads_settings = effects.contains(Effects::READS_SETTINGS);
+        self.read.effects = effects;
         self.sql.is_pure_read(effects)
     }
 

@@ -139,7 +139,7 @@ impl Claim<'_> {
         let mut lease = loop {
             match self.pool.lease(self.demand.clone(), settings).await.map_err(|error| self.explain(error))? {
                 Some(lease) => break lease,
-                None => Box::pin(self.pool.wait_out_hold(&mut self.demand)).await?,
+                None => Box::pin(self.pool.wait_while_held(&mut self.demand)).await?,
             }
         };
         lease.permits = std::mem::take(&mut self.permits);

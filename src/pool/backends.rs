@@ -185,6 +185,10 @@ impl Backends {
         self.state.lock().config.statement_timeout
     }
 
+    pub(super) fn queue_length(&self, state: &State, now: Instant) -> usize {
+        state.scheduler.waiting() + state.held + self.batches.queued(now)
+    }
+
     pub fn has_waiters(&self) -> bool {
         self.state.lock().scheduler.waiting() > 0
     }

@@ -19,7 +19,8 @@ use tokio::time::{Sleep, sleep_until};
 
 use super::runner::Runner;
 use super::{Answer, Pool, Read};
-use crate::admission::{Climber, Margins};
+use crate::admission::{Climber, Margins, POOL_RULE, Refusal};
+use crate::protocol::PgError;
 use crate::session::Settings;
 use crate::sql::Shape;
 
@@ -51,12 +52,34 @@ struct Inner {
     window: Window,
 }
 
-#[derive(Default)]
 struct Group {
     pending: VecDeque<Pending>,
     lanes: usize,
     /// Lanes that have yet to take their first batch.
     starting: usize,
+    /// When a lane last had a backend for it.
+    served_at: Instant,
+}
+
+impl Group {
+    fn new(now: Instant) -> Self {
+        Self { pending: VecDeque::new(), lanes: 0, starting: 0, served_at: now }
+    }
+
+    /// Its reads are waiting for a backend, and not just for the next batch.
+    #[inline]
+    fn is_stuck(&self, now: Instant) -> bool {
+        now > self.served_at + STALL
+    }
+}
+
+impl Batches {
+    /// The reads that wait for a backend, besides one for each lane, which stands in the pool's queue.
+    pub fn queued(&self, now: Instant) -> usize {
+        let batches = self.0.lock();
+        let stuck = batches.groups.values().filter(|group| group.is_stuck(now));
+        stuck.map(|group| group.pending.len().saturating_sub(group.lanes)).sum()
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -110,18 +133,33 @@ impl Pool {
 
     /// The receiver fails if the read was not answered, and is to be run alone.
     #[inline]
-    pub fn batch(self: &Arc<Self>, read: Read, settings: &Settings) -> oneshot::Receiver<Answer> {
+    pub fn batch(
+        self: &Arc<Self>,
+        read: Read,
+        settings: &Settings,
+        now: Instant,
+    ) -> Result<oneshot::Receiver<Answer>, PgError> {
         let (recipient, answer) = oneshot::channel();
         let mut batches = self.batches.0.lock();
         let group = match batches.groups.get_mut(settings) {
             Some(group) => group,
-            None => batches.groups.entry(settings.clone()).or_default(),
+            None => batches.groups.entry(settings.clone()).or_insert(Group::new(now)),
         };
+        if group.is_stuck(now) {
+            let most = self.config.admission.queue.max_length;
+            // Clients that come and go while it waits must not add up.
+            if group.pending.len() >= most.min(group.pending.capacity()) {
+                group.pending.retain(|(_, recipient)| !recipient.is_closed());
+            }
+            if group.pending.len() >= most.max(1) {
+                return Err(self.refuse(Refusal::QueueFull(POOL_RULE)));
+            }
+        }
         group.pending.push_back((read, recipient));
         if group.starting == 0 {
             self.add_lane(&mut batches, settings);
         }
-        answer
+        Ok(answer)
     }
 
     /// Lanes leave a quarter of the pool for other work.
@@ -179,6 +217,10 @@ impl Lane {
                     Err(_) => return,
                 }
                 pool.stats.batched(reads);
+                if runner.has_met_migration() {
+                    self.disband();
+                    return runner.see_out().await;
+                }
                 finished = Some(Finished { reads, sent, round_trip: runner.lease.meter.round_trip() });
             }
         }
@@ -194,6 +236,7 @@ impl Lane {
         let width = batches.lanes_wanted(self.pool.most_lanes());
         let Some(group) = batches.groups.get_mut(&self.settings) else { return false };
         group.starting -= usize::from(std::mem::take(&mut self.is_starting));
+        group.served_at = now;
         let Some(batch) = batch.filter(|_| group.lanes <= width) else {
             return group.lanes <= width && !group.pending.is_empty();
         };

@@ -1,6 +1,8 @@
 //! What an operator does to pools, and sees of them. A database is named as clients name it; `None` is all of them.
 
-use std::sync::Arc;
+use std::cmp::Reverse;
+use std::collections::HashSet;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
@@ -8,6 +10,7 @@ use tokio::time::sleep;
 use super::traffic::{Record, Traffic};
 use super::{Backends, Pools};
 use crate::server::Server;
+use crate::sql::ShapeUse;
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 const MAX_SWITCHED: usize = 10_000;
@@ -27,14 +30,20 @@ pub struct Census {
 impl Backends {
     pub fn census(&self) -> Census {
         let state = self.state.lock();
-        let waiting = state.scheduler.waiting() + state.held;
+        let waiting = self.queue_length(&state, Instant::now());
+        // Those that a reload has replaced may still be at work.
+        let elders = state.elders.iter().filter_map(Weak::upgrade);
+        let (old_leased, old_open) = elders.fold((0, 0), |(leased, open), elder| {
+            let elder = elder.state.lock();
+            (leased + elder.leased, open + elder.open)
+        });
         Census {
             waiting,
             rule: (waiting > 0).then(|| self.holding_rule(&state, Instant::now())),
-            leased: state.leased,
+            leased: state.leased + old_leased,
             idle: state.idle.len(),
             connecting: state.connecting,
-            open: state.open,
+            open: state.open + old_open,
             limit: state.scheduler.limit(),
         }
     }
@@ -56,6 +65,21 @@ impl Pools {
         let mut all = self.known.lock().all_backends();
         all.retain(|backends| backends.is_of(database));
         all
+    }
+
+    pub fn has_backends_for(&self, database: &str) -> bool {
+        !self.of(Some(database)).is_empty()
+    }
+
+    /// Across all databases, with the name of each.
+    pub fn busiest_shapes(&self, most: usize) -> Vec<(String, ShapeUse)> {
+        let (pools, mut sites) = (self.all(), HashSet::new());
+        let mut shapes: Vec<_> = (pools.iter().filter(|pool| sites.insert(Arc::as_ptr(&pool.site))))
+            .flat_map(|pool| pool.site.shapes.busiest(most).into_iter().map(|shape| (pool.database.clone(), shape)))
+            .collect();
+        shapes.sort_by_key(|(_, shape)| Reverse(shape.backend_time));
+        shapes.truncate(most);
+        shapes
     }
 
     pub fn servers(&self) -> Vec<Arc<Server>> {
@@ -95,7 +119,7 @@ impl Pools {
     pub fn resume(&self, database: Option<&str>) -> bool {
         let mut known = self.known.lock();
         let was_paused = match database {
-            None => !std::mem::take(&mut known.paused).is_empty(),
+            None => known.paused.remove(&None),
             Some(name) => !known.paused.contains(&None) && known.paused.remove(&Some(name.into())),
         };
         for backends in known.all_backends().iter().filter(|backends| !known.is_paused(&backends.database)) {

@@ -33,6 +33,11 @@ impl Drop for Held<'_> {
 }
 
 impl Pool {
+    /// New settings may let a request wait for longer.
+    pub(super) async fn wait_while_held(&self, demand: &mut Demand) -> Result<(), PgError> {
+        self.unless_superseded(self.wait_out_hold(demand)).await
+    }
+
     /// Breaks off a wait under limits that no longer hold.
     pub(super) async fn unless_superseded<T>(
         &self,

@@ -1,11 +1,12 @@
 //! A pure read that has been taken out of its client's input, and what can come of it.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::Pool;
 use crate::protocol::Description;
 use crate::session::{Origin, Prepared};
-use crate::sql::Shape;
+use crate::sql::{Effects, Shape};
 
 #[derive(Clone)]
 pub struct Read {
@@ -13,8 +14,9 @@ pub struct Read {
     /// The text of a simple query, or the arguments of a Bind.
     pub bytes: Arc<[u8]>,
     pub extended: Option<ExtendedRead>,
-    /// It could show `application_name`.
-    pub reads_settings: bool,
+    pub effects: Effects,
+    /// When they were known to hold.
+    pub judged_at: Instant,
 }
 
 #[derive(Clone)]
@@ -54,6 +56,11 @@ impl ExtendedRead {
 }
 
 impl Read {
+    /// Whether it could show `application_name`.
+    pub(super) fn reads_settings(&self) -> bool {
+        self.effects.contains(Effects::READS_SETTINGS)
+    }
+
     /// The same read, with something added to the end of its text.
     pub fn with_suffix(&self, suffix: &[u8], pool: &Pool) -> Self {
         let mut read = self.clone();

@@ -50,7 +50,7 @@ pub(super) async fn run(pool: Weak<Backends>, has_waiters: Arc<Notify>) {
                 state.idle.len(),
                 state.leased,
                 state.open,
-                state.scheduler.waiting() + state.held,
+                pool.queue_length(state, now),
                 state.scheduler.limit(),
             ]);
             // A tick looks at every waiter, so a long queue is looked at less often.

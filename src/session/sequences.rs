@@ -68,10 +68,12 @@ impl Sequences {
         let body = format!(
             "DECLARE s pg_catalog.text; BEGIN \
              BEGIN RAISE INFO '{LAST} %', pg_catalog.lastval(); \
-             EXCEPTION WHEN object_not_in_prerequisite_state THEN WHEN OTHERS THEN RAISE INFO '{LAST} hidden'; END; \
+             EXCEPTION WHEN lock_not_available THEN RAISE INFO '{LAST} hidden'; \
+             WHEN object_not_in_prerequisite_state THEN WHEN OTHERS THEN RAISE INFO '{LAST} hidden'; END; \
              FOREACH s IN ARRAY ARRAY[{}]::pg_catalog.text[] LOOP BEGIN \
              RAISE INFO '% %', s::pg_catalog.regclass::pg_catalog.oid, pg_catalog.currval(s::pg_catalog.regclass); \
-             EXCEPTION WHEN OTHERS THEN END; END LOOP; END",
+             EXCEPTION WHEN lock_not_available THEN RAISE INFO '% hidden', s::pg_catalog.regclass::pg_catalog.oid; \
+             WHEN OTHERS THEN END; END LOOP; END",
             self.suspects(verdict).join(", ")
         );
         format!("DO {}", quote::literal(body.as_bytes()))
@@ -89,10 +91,10 @@ impl Sequences {
             let values = self.0.get_or_insert_default();
             if sequence == LAST {
                 values.last = value.parse().ok();
-            } else if let (Ok(oid), Ok(value)) = (sequence.parse(), value.parse()) {
+            } else if let Ok(oid) = sequence.parse() {
                 values.current.retain(|known| known.0 != oid);
                 values.current.drain(..values.current.len().saturating_sub(MAX_SEQUENCES - 1));
-                values.current.push((oid, value));
+                values.current.extend(value.parse().map(|value| (oid, value)));
             }
         }
     }

@@ -239,7 +239,10 @@ impl<'a> Lexer<'a> {
     }
 
     fn number_end(&self, start: usize) -> usize {
-        let end = self.run(start, |byte| byte.is_ascii_digit() || byte == b'.');
+        if self.byte(start) == b'0' && matches!(self.byte(start + 1), b'x' | b'X' | b'o' | b'O' | b'b' | b'B') {
+            return self.run(start + 2, |byte| byte.is_ascii_hexdigit() || byte == b'_');
+        }
+        let end = self.run(start, |byte| byte.is_ascii_digit() || matches!(byte, b'.' | b'_'));
         let digits = end + 1 + usize::from(matches!(self.byte(end + 1), b'+' | b'-'));
         if matches!(self.byte(end), b'e' | b'E') && self.byte(digits).is_ascii_digit() {
             return self.run(digits, |byte| byte.is_ascii_digit());

@@ -69,11 +69,28 @@ impl Shape {
         self.backend_micros.fetch_add(time.as_micros() as u64, Relaxed);
     }
 
+    /// Whether a plan that was made for one client could hold that client's settings, by the last that was heard.
+    #[inline]
+    pub fn may_fold_settings(&self) -> bool {
+        let folds = |effects: Effects| {
+            effects.contains(Effects::FOLDS) && effects.intersects(Effects::READS_SETTINGS | Effects::OPAQUE)
+        };
+        !self.names.is_empty() && self.looked_up.lock().as_ref().is_none_or(|(verdict, _)| folds(verdict.effects))
+    }
+
     /// For metrics and logs. It has no literals.
     pub fn label(&self) -> String {
         const MAX_LEN: usize = 160;
         let text = String::from_utf8_lossy(&self.text[..self.text.len().min(MAX_LEN)]);
-        text.replace(['"', '\\'], "").replace(char::is_control, " ")
+        let mut label = text.replace(['"', '\\'], "").replace(char::is_control, " ");
+        // In these commands a value needs no quotes.
+        if ["set ", "alter ", "create "].iter().any(|command| label.starts_with(command))
+            && let Some(end) =
+                [" = ", " to ", " password "].iter().flat_map(|at| Some(label.find(at)? + at.len())).min()
+        {
+            label.replace_range(end.., "?");
+        }
+        label
     }
 }
 
@@ -81,9 +98,7 @@ impl Sql {
     /// Whether it is a pure read, given what the catalog says of its names.
     #[inline]
     pub fn is_pure_read(&self, looked_up: Effects) -> bool {
-        self.shape.kind == Kind::Read
-            && self.details.is_none()
-            && Effects::READS_SETTINGS.contains(self.effects | looked_up)
+        self.shape.kind == Kind::Read && self.details.is_none() && Effects::HARMLESS.contains(self.effects | looked_up)
     }
 
     pub fn lone(&self) -> &[Lone] {
@@ -277,6 +292,14 @@ mod tests {
         };
         assert_eq!(shapes.busiest(2), [used("select a from t", 1, 9), used("select ?", 2, 5)]);
         assert_eq!(shapes.busiest(10).len(), 3);
+    }
+
+    #[test]
+    fn a_label_shows_no_value_however_it_is_written() {
+        let label = |text: &str| Shapes::default().analyse(text.as_bytes(), Dialect::default()).shape.label();
+        assert_eq!(label("select 0xdead + 1_234.5_6 from t"), "select ? + ? from t");
+        assert_eq!(label("SET app.key TO hunter2"), "set app . key to ?");
+        assert_eq!(label("alter role r password \"hunter2\""), "alter role r password ?");
     }
 
     #[test]

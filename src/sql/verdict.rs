@@ -1,7 +1,7 @@
 //! What a statement can do, as far as its text and the catalog tell.
 
 bitflags::bitflags! {
-    /// A read with none of these is pure.
+    /// A read with none of these but the `HARMLESS` is pure.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct Effects: u32 {
         /// May write, lock, or answer differently on each call or backend.
@@ -39,6 +39,10 @@ bitflags::bitflags! {
         const NOTIFIES = 1 << 17;
         /// Changes the role, if only for the transaction.
         const IDENTITY = 1 << 18;
+        /// Calls a user's function that is labelled immutable, so a kept plan may hold its result.
+        const FOLDS = 1 << 19;
+        /// Uses a table with partitions or children. Which of them it locks depends on its values and its plan.
+        const PARTITIONED = 1 << 20;
     }
 }
 
@@ -119,6 +123,8 @@ fn add(names: &mut Vec<Box<str>>, name: &str) -> bool {
 }
 
 impl Effects {
+    pub const HARMLESS: Self = Self::READS_SETTINGS.union(Self::FOLDS).union(Self::PARTITIONED);
+
     /// The settings under which one text can parse to different constants.
     pub const PARSING_SETTINGS: &[&str] = &[
         "array_nulls",

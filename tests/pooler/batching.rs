@@ -262,3 +262,60 @@ fn a_statement_that_is_prepared_after_a_new_function_hid_the_old_one_calls_the_n
         }
     }
 }
+
+#[test]
+fn a_setting_that_an_immutable_function_reads_is_not_kept_in_a_shared_plan() {
+    for settings in [ONE_BACKEND, "pool: {size: 1, batch: false}"] {
+        let (database, pooler) = shop(settings);
+        database.direct().run("CREATE FUNCTION tenant() RETURNS text IMMUTABLE RETURN current_setting('app.tenant')");
+
+        for protocol in PROTOCOLS {
+            let mut herd = Herd::of(&pooler, 2);
+            for (tenant, client) in herd.clients.iter_mut().enumerate() {
+                client.run(&format!("SET app.tenant = '{tenant}'"));
+            }
+            let mut herd = herd.asking(protocol, "SELECT tenant()");
+            for _ in 0..30 {
+                let replies =
+                    herd.clients.iter_mut().zip(&herd.requests).map(|(client, request)| client.exchange(request));
+                assert_eq!(values(replies.collect()), ["0", "1"], "{protocol:?} {settings}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_read_that_a_migration_gives_an_effect_while_it_waits_leaves_nothing_behind() {
+    let (database, pooler) = shop(ONE_BACKEND);
+    database.direct().run("CREATE VIEW v AS SELECT ''::text AS who");
+    let mut herd = Herd::of(&pooler, 1).asking(Protocol::Simple, "TABLE v");
+    herd.stampede(&pooler);
+    herd.queue(&pooler).run("CREATE OR REPLACE VIEW v AS SELECT set_config('app.who', 'alice', false) AS who; COMMIT");
+    assert_eq!(values(herd.replies()), ["alice"]);
+    let who = "SELECT coalesce(current_setting('app.who', true), '')";
+    assert_eq!([pooler.connect().value(who), herd.clients[0].value(who)], ["", "alice"]);
+}
+
+#[test]
+fn a_hot_read_of_one_partition_does_not_wait_for_a_lock_on_another() {
+    let (database, pooler) = shop(ONE_BACKEND);
+    database.direct().run(
+        "CREATE TABLE p (id int) PARTITION BY LIST (id); CREATE TABLE p1 PARTITION OF p FOR VALUES IN (1); \
+         CREATE TABLE p2 PARTITION OF p FOR VALUES IN (2); INSERT INTO p VALUES (1)",
+    );
+    let (_locker, mut client) = (lock(&database, "p2"), pooler.connect());
+    let request = Protocol::Unnamed.request(&mut client, "SELECT id FROM p WHERE id = $1", "1");
+    (0..200).for_each(|_| assert_eq!(client.exchange(&request).value(), "1"));
+}
+
+#[test]
+fn reads_that_wait_for_a_lane_count_in_the_queue_and_against_its_limit() {
+    let (_database, pooler) = shop(&format!("{ONE_BACKEND}\nadmission: {{queue: {{max_length: 3}}}}"));
+    let mut herd = Herd::of(&pooler, 3).asking(Protocol::Named, LABEL);
+    herd.stampede(&pooler);
+    let mut holder = herd.queue(&pooler);
+    pooler.await_metric("pgsluice_queue_length", 3);
+    assert_eq!(pooler.connect().query(&LABEL.replace("$1", "1")).sqlstate(), "55000");
+    holder.run("COMMIT");
+    assert_eq!(values(herd.replies()), labels(0..3));
+}

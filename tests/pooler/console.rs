@@ -231,8 +231,19 @@ fn kill_ends_clients_and_their_statements_and_pauses() {
     database.await_processes(0, "true");
     let mut held = sending(pooler.connect(), WORK);
     pooler.await_row("QUEUES", &["waiting"], "1");
-    console.run("RESUME");
+    assert!(console.query("RESUME").error().field('M').contains("name a database"));
+    console.run(&format!("RESUME {}", database.name));
     held.until(b'Z').ok();
+}
+
+#[test]
+fn a_killed_clients_ddl_does_not_go_on_to_commit() {
+    let (database, pooler) = crate::herd::shop("");
+    let _locker = crate::herd::lock(&database, "stock");
+    let client = sending(pooler.connect(), "ALTER TABLE stock ADD m int");
+    crate::herd::await_blocked(&database, 1);
+    pooler.console().run(&format!("KILL_CLIENT {}", client.pid()));
+    crate::herd::await_blocked(&database, 0);
 }
 
 #[test]

@@ -89,3 +89,32 @@ fn a_transaction_that_draws_nothing_or_fails_leaves_the_values_as_in_postgresql(
     });
     assert_eq!(pooled, direct);
 }
+
+#[test]
+fn a_client_does_not_wait_for_a_migration_of_its_sequence_and_never_gets_an_older_value() {
+    let (database, pooler) = setup("pool: {size: 1}");
+    let (mut client, mut migration) = (pooler.connect(), database.direct());
+    for sql in ["CREATE TABLE t (id serial)", "INSERT INTO t DEFAULT VALUES", "BEGIN", "INSERT INTO t DEFAULT VALUES"] {
+        client.run(sql);
+    }
+    migration.send(&[query("BEGIN; ALTER SEQUENCE t_id_seq AS bigint")]);
+    crate::herd::await_blocked(&database, 1);
+    client.run("COMMIT");
+    assert_eq!(client.value("SELECT count(*) FROM t"), "2");
+    migration.until(b'Z').ok();
+    migration.run("COMMIT");
+    for read in ["SELECT lastval()", "SELECT currval('t_id_seq')"] {
+        assert_eq!(client.query(read).sqlstate(), "55000");
+    }
+}
+
+#[test]
+fn a_commit_that_is_bound_in_one_request_can_run_in_the_next() {
+    let (_database, pooler) = setup("pool: {size: 1}");
+    let mut client = pooler.connect();
+    for sql in ["CREATE TABLE t (id serial)", "INSERT INTO t DEFAULT VALUES", "BEGIN", "INSERT INTO t DEFAULT VALUES"] {
+        client.run(sql);
+    }
+    client.exchange(&[parse("", "COMMIT"), bind("", "", &[]), sync()]).ok();
+    assert_eq!(client.exchange(&[execute("", 0), sync()]).ok().status(), 'I');
+}

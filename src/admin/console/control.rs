@@ -35,7 +35,9 @@ impl Console {
                 switched(pools.pause(database))?;
                 ensure(pools.await_paused(database).await, code::CANCELLED, "it was resumed before it had paused")?;
             }
-            Control::Resume(None) => ensure(pools.resume(None), code::REFUSED, "nothing is paused")?,
+            Control::Resume(None) => {
+                ensure(pools.resume(None), code::REFUSED, "the pooler is not paused as a whole: name a database")?
+            }
             Control::Resume(Some(name)) => {
                 ensure(!pools.is_paused(None), code::REFUSED, "all databases are paused together: use RESUME alone")?;
                 ensure(pools.resume(Some(name)), code::REFUSED, format_args!("database \"{name}\" is not paused"))?;
@@ -85,6 +87,7 @@ impl Console {
             "this cannot be done to the console",
         )?;
         let is_served = self.frontend.config().database(name).is_some() && name != "*";
+        let is_served = is_served || self.frontend.pools.has_backends_for(name);
         ensure(is_served, code::UNKNOWN_DATABASE, format_args!("there is no database \"{name}\"")).map(|()| name)
     }
 

@@ -1,6 +1,6 @@
 //! The listings of what is configured, and of what the pooler keeps: settings, databases, users, hosts, shapes, cache.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::table::{Cell, Row, row, yes_or_no};
@@ -145,15 +145,10 @@ pub fn hosts(console: &Console) -> Vec<Row> {
 }
 
 pub fn shapes(console: &Console) -> Vec<Row> {
-    let (mut seen, mut shapes) = (BTreeSet::new(), Vec::new());
-    for pool in console.frontend.pools.all().into_iter().filter(|pool| seen.insert(Arc::as_ptr(&pool.site))) {
-        shapes.extend(pool.site.shapes.busiest(SHAPES_SHOWN).into_iter().map(|shape| (pool.clone(), shape)));
-    }
-    shapes.sort_by_key(|(_, shape)| std::cmp::Reverse(shape.backend_time));
-    let shape_row = |(pool, shape): (Arc<Pool>, crate::sql::ShapeUse)| {
-        row![&pool.database, shape.label, shape.runs, shape.backend_time, shape.backend_time.div_f64(shape.runs as f64)]
+    let shape_row = |(database, shape): (String, crate::sql::ShapeUse)| {
+        row![database, shape.label, shape.runs, shape.backend_time, shape.backend_time.div_f64(shape.runs as f64)]
     };
-    shapes.into_iter().take(SHAPES_SHOWN).map(shape_row).collect()
+    console.frontend.pools.busiest_shapes(SHAPES_SHOWN).into_iter().map(shape_row).collect()
 }
 
 pub fn cache(console: &Console) -> Vec<Row> {

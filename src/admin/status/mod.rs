@@ -1,7 +1,5 @@
 //! The status page. Its script draws what `/metrics` says, so all that is served here is its files and the shapes.
 
-use std::cmp::Reverse;
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use axum::Router;
@@ -46,12 +44,7 @@ fn headers(kind: &'static str) -> [(header::HeaderName, &'static str); 4] {
 }
 
 fn busiest_shapes(pools: &Pools) -> Value {
-    let (pools, mut sites) = (pools.all(), HashSet::new());
-    let mut shapes: Vec<_> = (pools.iter().filter(|pool| sites.insert(Arc::as_ptr(&pool.site))))
-        .flat_map(|pool| pool.site.shapes.busiest(MAX_SHAPES).into_iter().map(|shape| (&pool.database, shape)))
-        .collect();
-    shapes.sort_by_key(|(_, shape)| Reverse(shape.backend_time));
-    let rows = shapes.into_iter().take(MAX_SHAPES).map(|(database, shape)| {
+    let rows = pools.busiest_shapes(MAX_SHAPES).into_iter().map(|(database, shape)| {
         let seconds = shape.backend_time.as_secs_f64();
         json!({"database": database, "shape": shape.label, "runs": shape.runs, "seconds": seconds})
     });

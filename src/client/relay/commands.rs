@@ -133,6 +133,7 @@ impl Relay<'_> {
             || statement
                 .is_some_and(|statement| statement.text.sql.effects.intersects(Effects::COPIES_IN | Effects::LISTENS));
         self.flow.has_run = true;
+        self.footprint.has_committed = std::mem::take(&mut self.flow.has_bound_commit) && portal.is_empty();
         self.out().extend_from_slice(message.bytes);
         self.ledger.push(Ask::Execute, Note::client(progress.map_or(Sequel::None, Sequel::Commands)));
         after.iter().for_each(|sql| self.send_own(sql.as_bytes(), |_| Sequel::None));

@@ -12,18 +12,21 @@ use crate::protocol::{Description, frame};
 use crate::session::{Origin, Prepared, Sequences};
 use crate::sql::Effects;
 
+/// A migration may be waiting to lock the sequence, and the client must not wait behind it. Its values are then lost.
+pub const LOCK_TIMEOUT: &str = "100ms";
+
 /// The slots that the question runs in.
 pub type Harvesting = [(SlotKey, SlotName); 2];
 
 impl Relay<'_> {
     /// For when a whole request has been forwarded, and nothing follows it.
     pub(super) fn start_harvest(&mut self) {
-        const HARMLESS: Effects =
-            Effects::SEQUENCES.union(Effects::IMPURE).union(Effects::MUST_FINISH).union(Effects::READS_SETTINGS);
+        const PLAIN: Effects = Effects::SEQUENCES.union(Effects::IMPURE).union(Effects::MUST_FINISH);
         let (footprint, flow) = (&self.footprint, &self.flow);
         // Inside the client's transaction, a failure of ours would be the client's.
         let ends_idle = footprint.has_committed || (self.status == Status::Idle && !footprint.has(Effects::BEGINS));
-        let is_plain = !footprint.may_have((HARMLESS | Effects::BEGINS).complement()) && footprint.draws_surely();
+        let is_plain =
+            !footprint.may_have((PLAIN | Effects::HARMLESS | Effects::BEGINS).complement()) && footprint.draws_surely();
         let is_sent = !self.ledger.is_empty() && !self.ledger.is_unsynced() && flow.upstream == 0;
         let is_simple = !flow.is_held && !flow.is_mixed && flow.preamble == Preamble::Done;
         let is_handed_on = self.pin.is_none() && self.client.pool.config.pool.mode != Mode::Session;
@@ -34,6 +37,8 @@ impl Relay<'_> {
             && is_simple
             && let Some(question) = Sequences::quick_query(&footprint.verdict)
         {
+            let limit = format!("pg_catalog.set_config('lock_timeout', '{LOCK_TIMEOUT}', true)");
+            let question = format!("{question} WHERE {limit} IS NOT NULL");
             self.harvesting = Some(Box::new([&question, "DISCARD SEQUENCES"].map(|sql| self.run_in_slot(sql))));
             frame::write_empty(self.out(), frontend::SYNC);
         }
@@ -48,7 +53,7 @@ impl Relay<'_> {
             (SlotKey { text, context: Some((*b"own").into()), private: None }, &mut self.lease.backend);
         let out = backend.wire.output.tail();
         let slot = backend.statements.find(&key, &holder, pool.site.catalog.changed_at()).unwrap_or_else(|| {
-            let slot = backend.statements.insert(key.clone(), holder);
+            let slot = backend.statements.insert(key.clone(), holder.clone(), &holder);
             Parse { name: slot.bytes(), ..parse }.write(out);
             slot
         });

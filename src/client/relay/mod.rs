@@ -86,6 +86,8 @@ struct Flow {
     has_worked: bool,
     /// Something was bound or run since then.
     has_run: bool,
+    /// The unnamed portal is a COMMIT that has yet to run.
+    has_bound_commit: bool,
     /// Something that is owed must finish even if the client leaves.
     must_finish: bool,
     /// The last group that changed named statements, while anything is owed.
@@ -189,7 +191,7 @@ impl<'a> Relay<'a> {
     }
 
     fn poll(&mut self, cx: &mut Context) -> Poll<Result<Pause, Exit>> {
-        let signals = self.client.poll_signals(cx)?;
+        let signals = self.client.poll_signals(cx).map_err(|exit| self.evict(exit))?;
         if signals.contains(Signals::CANCEL) {
             self.client.mailbox.lower(Signals::CANCEL);
             if !self.ledger.is_empty() {
@@ -252,17 +254,19 @@ impl<'a> Relay<'a> {
             false => Activity::Running(self.flow.answered),
         };
         match self.client.poll_limits(cx, activity) {
-            Some(error) if error.is_fatal() => {
-                // The client is told that its work was ended, so even DDL must not go on to commit.
-                self.flow.must_finish = false;
-                Err(Exit::Fatal(error))
-            }
+            Some(error) if error.is_fatal() => Err(self.evict(Exit::Fatal(error))),
             Some(_) => {
                 self.cancel();
                 Ok(true)
             }
             None => Ok(false),
         }
+    }
+
+    /// The client is told that its work was ended, so even DDL must not go on to commit.
+    fn evict(&mut self, exit: Exit) -> Exit {
+        self.flow.must_finish = false;
+        exit
     }
 
     fn cancel(&mut self) {

@@ -115,6 +115,7 @@ impl Relay<'_> {
                 return Ok(self.hold());
             }
             self.add_to_footprint(text, sql, Some(&bind));
+            self.flow.has_bound_commit = std::mem::take(&mut self.footprint.has_committed) && bind.portal.is_empty();
         } else {
             self.expose(bind.statement, false);
             if self.flow.long_unnamed.is_some() || self.pin.is_some() {
@@ -277,7 +278,7 @@ impl Relay<'_> {
             Some(_) => Prepared::new(&statement.name, statement.text.clone(), Origin::Shared),
             None => statement.clone(),
         };
-        let name = self.lease.backend.statements.insert(key.clone(), holder.clone());
+        let name = self.lease.backend.statements.insert(key.clone(), holder.clone(), statement);
         self.close_evicted();
         self.flow.names_changed = Some(self.flow.group);
         // As in PostgreSQL, the types of parameters stay what they first were.

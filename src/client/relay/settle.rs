@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::Relay;
+use super::harvest::LOCK_TIMEOUT;
 use crate::backend::{Failure, Outcome, SlotName};
 use crate::client::Exit;
 use crate::config::Mode;
@@ -17,6 +18,7 @@ use crate::sql::{Effects, Lone, quote};
 
 /// The client's `search_path` is in force, so nothing here is left to it.
 const EQUALS: &str = "OPERATOR(pg_catalog.=)";
+const LOCK_NOT_AVAILABLE: &str = "55P03";
 /// Settings that `pg_settings` omits.
 const IDENTITY: [&str; 2] = ["session_authorization", "role"];
 /// In order of precedence: temporary objects make everything else opaque.
@@ -202,6 +204,7 @@ impl Relay<'_> {
             outcome.notifications.iter().for_each(|notification| self.take_notification(Message(notification)));
             inquiry.harvest = match (&outcome.error, inquiry.harvest) {
                 (None, _) | (_, Harvest::None) => return outcome.succeeded(),
+                (Some(error), Harvest::Quick) if error.is(LOCK_NOT_AVAILABLE) => Harvest::Careful,
                 (_, Harvest::Quick) => {
                     self.footprint.sequence_shapes.iter().for_each(|shape| shape.skips_sequences.store(true, Relaxed));
                     Harvest::Careful
@@ -250,6 +253,9 @@ impl Relay<'_> {
             add(&format!(
                 "SELECT 'defined' FROM pg_catalog.pg_show_all_settings() WHERE pg_catalog.lower(name) {EQUALS} {name}"
             ));
+        }
+        if inquiry.harvest != Harvest::None {
+            add(&format!("SET LOCAL lock_timeout = '{LOCK_TIMEOUT}'"));
         }
         match inquiry.harvest {
             Harvest::None => {}

@@ -28,6 +28,8 @@ struct Flight {
     shape: Arc<Shape>,
     extended: Option<ExtendedRead>,
     ends_with: Ending,
+    /// It waits for no lock that it would not wait for on a connection of its own, and holds none.
+    is_as_if_alone: bool,
     /// The slot that it runs in.
     slot: Option<SlotName>,
     /// A slot that is good only if this read's description matches the one that the slot is meant to have.
@@ -77,6 +79,7 @@ pub struct Runner {
     disproved: Vec<SlotName>,
     /// The reads that the last input has finished, and for unnamed ones whether they reused a statement.
     timed: Vec<(Arc<Shape>, Option<bool>)>,
+    sent_at: Instant,
     last_progress: Instant,
 }
 
@@ -94,7 +97,7 @@ impl Runner {
         max_reply: usize,
         recipient: oneshot::Sender<Answer>,
     ) {
-        if let Some(mut runner) = Self::prepare(lease, settings, max_reply, read.reads_settings).await {
+        if let Some(mut runner) = Self::prepare(lease, settings, max_reply, read.reads_settings()).await {
             runner.send(&mut vec![(read, recipient)]);
             runner.see_out().await;
         }
@@ -126,6 +129,7 @@ impl Runner {
             skipping,
             disproved,
             timed,
+            sent_at: Instant::now(),
             last_progress: Instant::now(),
         })
     }
@@ -138,16 +142,21 @@ impl Runner {
     pub fn release_followers(&mut self) -> Option<Arc<Shape>> {
         // The server says nothing of a transaction until it ends, so of reads that share one, any may be the slow one.
         let first = self.flights.iter().position(|flight| flight.ends_with != Ending::Description)?;
-        let stays = usize::from(self.flights[first].ends_with == Ending::Ready);
+        let stays = usize::from(self.flights[first].is_as_if_alone);
         self.flights.iter_mut().skip(first + stays).for_each(|flight| flight.answer(Answer::Alone));
         Some(self.flights[first].shape.clone())
     }
 
+    /// A read that waited for a migration's lock has run code that its verdict did not see.
+    #[inline]
+    pub fn has_met_migration(&self) -> bool {
+        self.lease.pool().site.catalog.changed_at() > self.sent_at
+    }
+
     /// Waits for what is in flight, however long it takes, and cancels it once nobody else does. Then ends the lease.
     pub async fn see_out(mut self) {
-        const LOCK_WAIT: Duration = Duration::from_millis(5);
         const CANCEL_EVERY: Duration = Duration::from_millis(100);
-        let (limit, sent) = (self.lease.pool().statement_timeout(), self.last_progress);
+        let limit = self.lease.pool().statement_timeout();
         let wanted = poll_fn(|cx| {
             let mut recipients = self.flights.iter_mut().filter_map(|flight| flight.recipient.as_mut());
             let is_unwanted = recipients.all(|recipient| recipient.poll_closed(cx).is_ready());
@@ -183,9 +192,7 @@ impl Runner {
             return;
         }
         self.lease.meter.finish();
-        // A read that waited for a migration's lock has run code that its verdict did not see.
-        let may_have_waited = sent.elapsed() > LOCK_WAIT && self.lease.pool().site.catalog.changed_at() > sent;
-        if !may_have_waited || self.lease.backend.discard_all().await.is_ok() {
+        if !self.has_met_migration() || self.lease.backend.discard_all().await.is_ok() {
             self.lease.release();
         }
     }

@@ -57,6 +57,8 @@ impl Runner {
                 }
             } else if tag == backend::ERROR {
                 self.skip_to_sync();
+            } else if flight.ends_with == Ending::Description && Ask::Describe.ends_with(tag) {
+                self.land();
             }
             at += size;
         }
@@ -103,11 +105,15 @@ impl Runner {
                 frame::write_empty(&mut self.reply.messages, backend::PARSE_COMPLETE);
                 true
             }
-            backend::NOTICE if !flight.is_parsed => {
-                // Every client that parses this text is owed the notice.
+            backend::NOTICE => {
+                // It may come from parsing or planning, and then every client that sends this text is owed it.
                 flight.shape.pace.stop_reusing();
-                self.disproved.extend(flight.proves.as_ref().map(|proof| proof.slot));
-                parses
+                if !flight.is_parsed {
+                    self.disproved.extend(flight.proves.as_ref().map(|proof| proof.slot));
+                } else if parses {
+                    self.disproved.extend(flight.slot);
+                }
+                parses || flight.is_parsed
             }
             backend::PORTAL_SUSPENDED => {
                 self.reply.is_partial = true;

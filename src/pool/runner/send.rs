@@ -14,13 +14,15 @@ use crate::pool::{Answer, ExtendedRead, Read};
 use crate::protocol::frontend::{self, Bind, Execute, Parse, Target};
 use crate::protocol::{Description, frame};
 use crate::session::{Origin, Prepared};
+use crate::sql::Effects;
 
 /// A slot, with its holder if it must be parsed first.
 type Place = (SlotName, Option<Arc<Prepared>>);
 
 /// Equal for reads that may go together. They lock the same tables, so together they wait for no more than alone.
 fn kin(read: &Read) -> Option<(usize, bool)> {
-    let read = read.extended.as_ref().filter(|read| !read.parses || read.is_unnamed())?;
+    let read = read.extended.as_ref().filter(|_| !read.effects.contains(Effects::PARTITIONED))?;
+    let read = Some(read).filter(|read| !read.parses || read.is_unnamed())?;
     Some((Arc::as_ptr(&read.statement.text).addr(), read.parses))
 }
 
@@ -28,11 +30,11 @@ impl Runner {
     /// Puts reads in the output, to go in one write.
     pub fn send(&mut self, reads: &mut Vec<(Read, oneshot::Sender<Answer>)>) {
         self.disproved.clear();
-        self.last_progress = Instant::now();
-        if self.is_misnamed {
-            let misled = reads.extract_if(.., |(read, _)| read.reads_settings);
-            misled.for_each(|(_, recipient)| _ = recipient.send(Answer::Alone));
-        }
+        self.sent_at = Instant::now();
+        self.last_progress = self.sent_at;
+        let migrated_at = self.lease.pool().site.catalog.changed_at();
+        let is_unfit = |read: &Read| read.judged_at < migrated_at || (self.is_misnamed && read.reads_settings());
+        reads.extract_if(.., |(read, _)| is_unfit(read)).for_each(|(_, recipient)| _ = recipient.send(Answer::Alone));
         // Each read moves up to the first of its kin.
         let mut kins = Vec::new();
         reads.sort_by_cached_key(|(read, _)| {
@@ -47,12 +49,15 @@ impl Runner {
         let (mut reads, mut reused) = (reads.drain(..).peekable(), None);
         while let Some((read, recipient)) = reads.next() {
             let has_kin = kin(&read).is_some() && reads.peek().is_some_and(|(next, _)| kin(next) == kin(&read));
-            let Read { shape, bytes, extended, .. } = read;
+            let Read { shape, bytes, extended, effects, .. } = read;
+            // A generic plan locks every partition. Only a batch is watched for stalls.
+            let may_reuse = self.is_batch && !effects.intersects(Effects::PARTITIONED | Effects::FOLDS);
             let mut flight = Flight {
                 recipient: Some(recipient),
                 shape,
                 extended,
                 ends_with: if has_kin && may_share_sync { Ending::Result } else { Ending::Ready },
+                is_as_if_alone: !(has_kin && may_share_sync) && self.is_between_transactions(),
                 slot: None,
                 proves: None,
                 is_parsed: true,
@@ -61,7 +66,8 @@ impl Runner {
             match &flight.extended {
                 None => frontend::write_query(self.lease.backend.wire.output.tail(), &bytes),
                 Some(read) => {
-                    let place = self.place(read, &mut reused);
+                    let place = self.place(read, may_reuse.then_some(&mut reused));
+                    flight.is_as_if_alone &= !read.parses || reused.is_none();
                     self.write_extended(&mut flight, &bytes, place);
                 }
             }
@@ -73,11 +79,12 @@ impl Runner {
 
     /// Where a read runs, unless it is parsed afresh. `reused` is what came of the proof for its kin, once it is sent.
     #[inline]
-    fn place(&mut self, read: &ExtendedRead, reused: &mut Option<Option<Place>>) -> Option<Place> {
+    fn place(&mut self, read: &ExtendedRead, reused: Option<&mut Option<Option<Place>>>) -> Option<Place> {
         let (statement, text) = (&read.statement, &read.statement.text);
         if !read.parses {
             return statement.description.get().is_some().then(|| self.slot_for(statement));
         }
+        let reused = reused?;
         if !(read.is_unnamed() && text.runs_often(self.last_progress) && text.sql.shape.pace.may_reuse()) {
             return None;
         }
@@ -90,7 +97,7 @@ impl Runner {
         let statements = &mut self.lease.backend.statements;
         match statements.find(&key, statement, migrated_at) {
             Some(slot) => (slot, None),
-            None => (statements.insert(key, statement.clone()), Some(statement.clone())),
+            None => (statements.insert(key, statement.clone(), statement), Some(statement.clone())),
         }
     }
 
@@ -115,6 +122,7 @@ impl Runner {
             shape: text.sql.shape.clone(),
             extended: Some(read.clone()),
             ends_with: Ending::Description,
+            is_as_if_alone: false,
             slot: None,
             proves,
             is_parsed: false,
@@ -123,12 +131,17 @@ impl Runner {
         place
     }
 
+    #[inline]
+    fn is_between_transactions(&self) -> bool {
+        self.flights.back().is_none_or(|last| last.ends_with == Ending::Ready)
+    }
+
     /// For the next flight. Evicted slots are closed at the start of a transaction, where no error can skip that.
     #[inline]
     fn out(&mut self) -> &mut Vec<u8> {
-        let backend = &mut self.lease.backend;
+        let (may_close, backend) = (self.is_between_transactions(), &mut self.lease.backend);
         let out = backend.wire.output.tail();
-        if self.flights.back().is_none_or(|last| last.ends_with == Ending::Ready) {
+        if may_close {
             for slot in backend.statements.to_close.drain(..) {
                 Target::statement(slot.bytes()).write(out, frontend::CLOSE);
             }
