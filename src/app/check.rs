@@ -8,7 +8,7 @@ use anyhow::ensure;
 use crate::auth::Authenticator;
 use crate::backend::{Backend, Failure, Login};
 use crate::client::Entrance;
-use crate::config::{Config, Database, Password};
+use crate::config::{Config, Database, Listen, Password};
 use crate::net::tls::Summary;
 use crate::net::{Address, Wire};
 
@@ -20,6 +20,15 @@ const QUESTION: &str = "SELECT current_setting('server_version'), current_settin
 pub async fn run(config: &Config) -> anyhow::Result<()> {
     let entrance = Entrance::new(config)?;
     let authenticator = Authenticator::new(Authenticator::prepare(config).map_err(anyhow::Error::msg)?);
+    let sockets = config.listen.iter().filter_map(|address| match address {
+        Listen::Unix(folder) => Some(&**folder),
+        Listen::Tcp(_) => None,
+    });
+    for folder in config.log.file.iter().chain(&config.pid_file).filter_map(|file| file.parent()).chain(sockets) {
+        if !folder.is_dir() {
+            println!("WARNING: the folder {} must exist before the pooler starts.", folder.display());
+        }
+    }
     println!("The settings are valid.");
     let certificates = entrance.tls.as_ref().map(|tls| tls.certificates()).transpose()?.unwrap_or_default();
     if certificates.is_empty() {

@@ -11,17 +11,18 @@ mod warm;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 
 use anyhow::{Context, bail};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
-use crate::config::{Config, Flags, Import, Listen};
+use crate::config::{Config, Flags, Import, Listen, without_credentials};
 use crate::net::Threads;
 
 /// A PostgreSQL connection pooler with admission control.
 #[derive(Parser)]
 #[command(version, args_conflicts_with_subcommands = true)]
-pub struct Cli {
+struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
     #[command(flatten)]
@@ -73,20 +74,31 @@ impl Source {
             (Some(url), ..) if url.contains("://") => Config::from_url(&url, flags)?,
             // It may hold a password, so it is not repeated.
             (Some(text), ..) if text.contains(['=', '@']) && !Path::new(&text).exists() => {
-                bail!("the argument is neither a file nor a URL such as postgres://user:password@host/database")
+                bail!("the argument is neither a file nor a URL such as postgres://host/database")
             }
             (Some(path), ..) | (None, None, Some(path)) => from_file(&path)?,
             (None, Some(url), None) => Config::from_url(&url, flags).context("PGSLUICE_URL")?,
             (None, Some(_), Some(_)) => bail!("set PGSLUICE_URL or PGSLUICE_CONFIG, not both"),
             (None, None, None) => {
-                bail!("give a URL or a settings file, such as `pgsluice postgres://app:secret@localhost/app`")
+                bail!("give a URL or a settings file, such as `pgsluice postgres://localhost/app`")
             }
         })
     }
 }
 
+pub fn main() -> ExitCode {
+    let (message, code) = match Cli::try_parse().map(Cli::run) {
+        Ok(Ok(())) => return ExitCode::SUCCESS,
+        Ok(Err(error)) => (format!("pgsluice: {error:#}"), 1),
+        Err(usage) if usage.use_stderr() => (usage.to_string(), 2),
+        Err(help) => help.exit(),
+    };
+    eprintln!("{}", without_credentials(message.trim_end()));
+    ExitCode::from(code)
+}
+
 impl Cli {
-    pub fn run(self) -> anyhow::Result<()> {
+    fn run(self) -> anyhow::Result<()> {
         let runtime = Threads::runtime()?;
         let outcome = match self.command {
             Some(Command::Check(source)) => {

@@ -95,7 +95,9 @@ impl<'a> Attempt<'a> {
             return Ok(Standing::Known(secret));
         }
         let mut cause = String::from("the user is not listed");
-        let directory = self.home().filter(|home| home.entry.auth.user.is_some());
+        // Whoever owns a database's lookup function must not decide who runs the console, unless the operator says so.
+        let may_ask = !self.is_console || self.config.auth.dbname.is_some();
+        let directory = self.home().filter(|home| may_ask && home.entry.auth.user.is_some());
         if let Some(home) = directory {
             match self.look_up(wire, home).await? {
                 Ok(secret) => return Ok(Standing::Known(secret)),
@@ -197,10 +199,7 @@ impl<'a> Attempt<'a> {
 
     async fn look_up(&self, wire: &mut Wire, home: Home<'a>) -> Result<Result<Arc<Secret>, String>, Denial> {
         let prepare = || {
-            let (database, dbname) = match home.entry.auth.dbname.as_deref() {
-                Some(name) if self.config.databases.contains_key(name) => (name, None),
-                dbname => (home.database, dbname),
-            };
+            let (database, dbname) = (home.database, home.entry.auth.dbname.as_deref());
             let user = home.entry.auth.user.as_ref()?;
             let service_login = self.authenticator.service_login(self.config, database, dbname, user)?;
             Some((

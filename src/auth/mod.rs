@@ -29,7 +29,7 @@ use crate::config::{Config, Database};
 use crate::net::{Origin, Wire};
 use crate::protocol::PgError;
 use crate::protocol::backend::{auth, write_authentication};
-use crate::protocol::startup::Startup;
+use crate::protocol::startup::{Replication, Startup};
 
 /// The console's database names, and the user names under which the process's own user may enter it.
 const CONSOLE_NAMES: [&str; 2] = ["pgsluice", "pgbouncer"];
@@ -140,7 +140,7 @@ impl Authenticator {
             is_tls: origin.is_tls(),
             database,
             user,
-            is_replication: replication.as_ref().is_some_and(|kind| kind != "database"),
+            is_replication: *replication == Some(Replication::Physical),
         };
         let is_console = is_console(config, database);
         let attempt = Attempt { authenticator: self, access: &access, config, applicant, origin, services, is_console };

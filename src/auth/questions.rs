@@ -66,6 +66,7 @@ async fn look_up(service: &Arc<Service>, login: &Arc<Login>, query: &str, user: 
         // A function that returns one record gives NULLs for a stranger.
         [] => return Ok(Answer::No("auth.query found no such user".into())),
         [[name, _]] if name.is_empty() => return Ok(Answer::No("auth.query found no such user".into())),
+        [[name, _]] if name != user => return Ok(Answer::No(format!("auth.query gave another name, {name:?}"))),
         [[_, text]] => text.clone(),
         _ => return Ok(lookup_failed(&"it must give at most one row, of a name and a password")),
     };
@@ -88,6 +89,12 @@ async fn try_login(service: &Service, dbname: &str, user: &str, password: Option
         (Some(_), _, Some(refusal)) => Answer::Error(refusal.clone()),
         (None, _, Some(refusal)) if refusal.is(code::CONNECTION_FAILURE) => Answer::Error(refusal.clone()),
         (None, _, Some(refusal)) => Answer::No(format!("the server refused it: {refusal}")),
+        // It took the password before it found itself full.
+        (Some(secret), Some(Failure::Server(full)), _)
+            if full.is(code::TOO_MANY_CONNECTIONS) && login.secret.password.is_some() =>
+        {
+            Answer::Yes(secret)
+        }
         (_, Some(failure), None) => Answer::Silence(failure.to_string()),
         (Some(secret), None, _) => Answer::Yes(secret),
         (None, None, _) => {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 
 use crate::backend::Secret;
@@ -42,7 +43,10 @@ impl Roster {
             }
         }
         for (name, user) in &config.users {
-            let in_file = user.password_file.as_deref().map(userlist::read_password).transpose()?;
+            // A pipe can be read only once.
+            let is_pipe = |path: &&Path| path.metadata().is_ok_and(|file| !file.is_file());
+            let in_file =
+                user.password_file.as_deref().filter(|path| !is_pipe(path)).map(userlist::read_password).transpose()?;
             roster.users.extend(in_file.or(user.password.clone()).map(|password| named(name, password)));
         }
         for (name, entry) in &config.databases {

@@ -1,6 +1,7 @@
 //! Logging in to PostgreSQL.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::BufMut;
@@ -46,19 +47,21 @@ impl Backend {
     /// `parameters` go in the startup packet.
     pub async fn connect(address: &Address, login: &Login, parameters: &[(&str, &[u8])]) -> Result<Self, Failure> {
         let binding = address.tls_settings().map_or(ChannelBinding::Prefer, |tls| tls.channel_binding);
-        super::dial(address, |wire, reached| Self::log_in(wire, reached, binding, login, parameters)).await
+        let was_asked = AtomicBool::new(false);
+        let log_in = |wire, reached| Self::log_in(wire, reached, (binding, &was_asked), login, parameters);
+        super::dial(address, log_in, &was_asked).await
     }
 
     async fn log_in(
         mut wire: Wire,
         address: Address,
-        binding: ChannelBinding,
+        (binding, was_asked): (ChannelBinding, &AtomicBool),
         login: &Login,
         parameters: &[(&str, &[u8])],
     ) -> Result<Self, Failure> {
         let identity = [("user", login.user.as_bytes()), ("database", login.database.as_bytes())];
-        write_startup(wire.output.tail(), identity.into_iter().chain(parameters.iter().copied()));
-        let (key, reported) = timeout(LOGIN_TIMEOUT, login.exchange(&mut wire, binding)).await??;
+        write_startup(wire.output.tail(), parameters.iter().copied().chain(identity));
+        let (key, reported) = timeout(LOGIN_TIMEOUT, login.exchange(&mut wire, binding, was_asked)).await??;
         Ok(Self {
             wire,
             canceller: Arc::new(Canceller { address, key }),
@@ -71,11 +74,19 @@ impl Backend {
 }
 
 impl Login {
-    async fn exchange(&self, wire: &mut Wire, policy: ChannelBinding) -> Result<(CancelKey, Reported), Failure> {
+    async fn exchange(
+        &self,
+        wire: &mut Wire,
+        policy: ChannelBinding,
+        was_asked: &AtomicBool,
+    ) -> Result<(CancelKey, Reported), Failure> {
         let (mut key, mut reported, mut stage) = (CancelKey::default(), Reported::default(), Stage::Opening);
         loop {
             match wire.receive(MAX_LOGIN_MESSAGE).await?.parts() {
-                (backend::AUTHENTICATION, body) => stage = self.answer(stage, Fields(body), wire, policy).await?,
+                (backend::AUTHENTICATION, body) => {
+                    was_asked.store(true, Relaxed);
+                    stage = self.answer(stage, Fields(body), wire, policy).await?;
+                }
                 (backend::KEY_DATA, body) => key = CancelKey::read(body)?,
                 (backend::PARAMETER_STATUS, body) => reported.update(body),
                 (backend::ERROR, body) => {

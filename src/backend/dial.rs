@@ -1,12 +1,19 @@
 //! Reaching a server for a login, with the second try that `allow` and `prefer` call for.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use super::Failure;
 use crate::net::tls::TlsError;
 use crate::net::{Address, Wire};
 use crate::protocol::{PgError, code};
 
-/// `log_in` is given the connection, and the address at which its cancels will be heard.
-pub(super) async fn dial<T, F>(address: &Address, log_in: impl Fn(Wire, Address) -> F) -> Result<T, Failure>
+/// `log_in` is given the connection, and the address at which its cancels will be heard. Once it `was_asked` for
+/// a password there is no second try, least of all without encryption.
+pub(super) async fn dial<T, F>(
+    address: &Address,
+    log_in: impl Fn(Wire, Address) -> F,
+    was_asked: &AtomicBool,
+) -> Result<T, Failure>
 where
     F: Future<Output = Result<T, Failure>>,
 {
@@ -14,7 +21,9 @@ where
         let (wire, reached) = address.connect().await?;
         let (was_encrypted, fallback) = (wire.tls().is_some(), address.fallback(&reached));
         let (first, fallback) = match (log_in(wire, reached).await, fallback) {
-            (Err(failure), Some(fallback)) if is_turned_away(&failure) => (failure, fallback),
+            (Err(failure), Some(fallback)) if is_turned_away(&failure) && !was_asked.load(Relaxed) => {
+                (failure, fallback)
+            }
             (outcome, _) => return outcome,
         };
         let Ok((wire, reached)) = fallback.connect().await else { return Err(first) };
@@ -26,7 +35,7 @@ where
     Box::pin(attempts).await.map_err(explain)
 }
 
-/// By pg_hba.conf or by TLS. A wrong password is not sent again, least of all without encryption.
+/// By pg_hba.conf or by TLS.
 fn is_turned_away(failure: &Failure) -> bool {
     match failure {
         Failure::Server(error) => error.is(code::INVALID_AUTHORIZATION),

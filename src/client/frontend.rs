@@ -18,7 +18,7 @@ use crate::cache::Cache;
 use crate::config::Config;
 use crate::net::{Origin, Stream, Threads, Wire};
 use crate::pool::{Pool, Pools};
-use crate::protocol::startup::{CancelKey, Startup};
+use crate::protocol::startup::{CancelKey, Replication, Startup};
 use crate::protocol::{PgError, code};
 use crate::session::{Mailbox, Signals};
 
@@ -29,14 +29,7 @@ const MAX_OPERATORS: usize = 100;
 pub struct Visitor {
     pub mailbox: Arc<Mailbox>,
     pub origin: Origin,
-    pub replication: Replication,
-}
-
-#[derive(Clone, Copy)]
-pub enum Replication {
-    None,
-    Logical,
-    Physical,
+    pub replication: Option<Replication>,
 }
 
 #[derive(Clone)]
@@ -248,17 +241,16 @@ impl Seat {
     ) -> Arc<Mailbox> {
         let mut secret: Box<[u8]> = vec![0; startup.cancel_secret_len()].into();
         rand::fill(&mut secret);
-        let replication = match startup.replication.as_deref() {
-            None => Replication::None,
-            Some("database") => Replication::Logical,
-            Some(_) => Replication::Physical,
-        };
         let (mut registry, mut operators) = (self.frontend.registry.lock(), self.frontend.operators.lock());
         while self.pid == 0 || registry.contains_key(&self.pid) || operators.contains_key(&self.pid) {
             self.pid = super::peers::new_pid();
         }
         let mailbox = Arc::new(Mailbox::new(CancelKey { pid: self.pid, secret }));
-        enter(&mut registry, &mut operators, Visitor { mailbox: mailbox.clone(), origin, replication });
+        enter(
+            &mut registry,
+            &mut operators,
+            Visitor { mailbox: mailbox.clone(), origin, replication: startup.replication },
+        );
         mailbox
     }
 

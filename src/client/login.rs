@@ -53,7 +53,7 @@ pub(super) async fn log_in(wire: Wire, mut seat: Seat) {
         last_refusal: None,
         watchdog,
     });
-    match &startup.replication {
+    match startup.replication {
         Some(kind) => Box::pin(replication::serve(client, kind, &startup.settings)).await,
         None => host(&Handle::current(), client.greeted()),
     }

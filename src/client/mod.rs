@@ -28,7 +28,7 @@ use std::time::{Duration, Instant};
 
 pub use entrance::Entrance;
 use frontend::Seat;
-pub use frontend::{Frontend, Operator, Registered, Replication, Rights, Visitor};
+pub use frontend::{Frontend, Operator, Registered, Rights, Visitor};
 pub use incoming::Incoming;
 use limits::{Activity, Watchdog};
 use tokio::runtime::Handle;

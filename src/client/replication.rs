@@ -10,9 +10,10 @@ use super::{Client, Exit, HIGH_WATER};
 use crate::backend::Backend;
 use crate::net::Wire;
 use crate::pool::PinReason;
+use crate::protocol::startup::Replication;
 use crate::session::Signals;
 
-pub(super) async fn serve(mut client: Box<Client>, kind: &str, settings: &[(String, Vec<u8>)]) {
+pub(super) async fn serve(mut client: Box<Client>, kind: Replication, settings: &[(String, Vec<u8>)]) {
     let (pool, arrival) = (client.pool.clone(), Instant::now());
     let parameters: Vec<_> = settings.iter().map(|(name, value)| (&**name, &**value)).collect();
     let opening = async {
@@ -20,7 +21,7 @@ pub(super) async fn serve(mut client: Box<Client>, kind: &str, settings: &[(Stri
         let mut slot =
             pool.claim(None, &Default::default(), arrival).lease(&Default::default()).await?.into_slot().await;
         pool.site.server.pace(&slot.1, 0).await;
-        let parameters = [&parameters[..], &[("replication", kind.as_bytes())]].concat();
+        let parameters = [&parameters[..], &[("replication", kind.parameter())]].concat();
         let backend = pool
             .site
             .server

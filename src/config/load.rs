@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 
+use regex_lite::Regex;
+
 use super::choices::AuthMethod;
 use super::classes::{ClassConfig, Matcher};
 use super::database::Database;
@@ -59,10 +61,21 @@ impl ConfigError {
     }
 }
 
+/// A slip can make a key of a password, or of part of one, so only what looks like a key is repeated.
 pub fn unknown<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a str>) -> String {
-    let name: String = name.chars().take(100).collect();
-    let nearest = known.min_by_key(|key| strsim::damerau_levenshtein(key, &name.to_lowercase()));
-    format!("unknown {kind} `{}`; did you mean `{}`?", name.escape_debug(), nearest.unwrap_or_default())
+    let name: String = name.chars().take_while(|c| !":=@".contains(*c)).take(100).collect();
+    let (known, distance) = (Vec::from_iter(known), |key| strsim::damerau_levenshtein(key, &name.to_lowercase()));
+    let nearest = known.iter().copied().min_by_key(|key| distance(key)).unwrap_or_default();
+    if known.contains(&"password") && distance(nearest) > name.len() / 3 {
+        return format!("unknown {kind}; the nearest is `{nearest}`. A password with punctuation needs quotes.");
+    }
+    format!("unknown {kind} `{}`; did you mean `{nearest}`?", name.escape_debug())
+}
+
+/// For a message that may quote a URL which was given in the wrong place.
+pub fn without_credentials(message: &str) -> String {
+    let credentials = Regex::new(r"://\S*@").expect("the pattern is valid");
+    credentials.replace_all(message, "://...@").into()
 }
 
 /// An error reads on from the file's name.
@@ -83,7 +96,7 @@ fn resolve_each<Entry, Resolved>(
 ) -> Result<BTreeMap<String, Resolved>, ConfigError> {
     let resolve = |(name, entry): (&Given<String>, &Located<Entry>)| match resolve(name, &entry.value) {
         Ok(resolved) => Ok((name.0.clone(), resolved)),
-        Err(cause) => Err(ConfigError::at(Some(entry), format!("{kind} `{}`: {cause}", name.0))),
+        Err(cause) => Err(ConfigError::at(Some(entry), format!("{kind} `{}`: {cause}", without_credentials(&name.0)))),
     };
     entries.iter().flatten().map(resolve).collect()
 }
@@ -272,6 +285,14 @@ mod tests {
         let config = load("databases: {a: {host: h}}\nusers: {u: {password: 0012.50}}").unwrap();
         assert!(config.password(None, "u") == Some(&Password::Plain("0012.50".into())));
         assert!(!format!("{config:?}").contains("0012"));
+        for slip in [
+            "{u: {password:hunter2}}",
+            "{u: {password: a,hunter2}}",
+            "{'postgres://u:hunter2@h': {password: a, password_file: b}}",
+        ] {
+            let error = load(&format!("databases: {{a: {{host: h}}}}\nusers: {slip}")).unwrap_err();
+            assert!(error.starts_with("line 2: ") && !error.contains("hunter2"), "{error}");
+        }
         assert!(!load("users: {u: {password: hunter2, x: [}}").unwrap_err().contains("hunter2"));
         assert!(
             !Config::from_url("postgres://u:hunter2/x@h/d", Flags::default())

@@ -25,7 +25,7 @@ pub use choices::*;
 pub use classes::ClassConfig;
 pub use database::Database;
 pub use ini::{Import, Verdict};
-pub use load::read_text;
+pub use load::{read_text, without_credentials};
 pub use places::{Host, Listen, Roots};
 pub use schema::*;
 pub use security::*;

@@ -71,7 +71,7 @@ impl Config {
         if !ini::is_ini(&path, &text) {
             return Self::resolve(Source { file: File::from_yaml(&text)?.into(), ..source });
         }
-        let Import { yaml, notes } = Import::of(&path)?.complete()?;
+        let Import { yaml, notes } = Import::of_text(&text, &source.folder)?.complete()?;
         // The lines are those of the YAML, which the operator never saw.
         let resolved =
             File::from_yaml(&yaml).and_then(|file| Self::resolve(Source { file: file.into(), notes, ..source }));

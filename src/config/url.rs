@@ -66,11 +66,13 @@ impl Value for Url {
         let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
         let (credentials, hosts) = authority.rsplit_once('@').unwrap_or(("", authority));
         let url = url::Url::parse(&format!("postgres://{credentials}@host{tail}")).map_err(invalid)?;
-        if url.fragment().is_some() || url.path().contains('@') {
+        if url.fragment().is_some() || (credentials.is_empty() && url.path().contains('@')) {
             return Err(invalid("it has a stray # or @"));
         }
         let hosts = if hosts.is_empty() || hosts.starts_with(':') { format!("localhost{hosts}") } else { hosts.into() };
-        let host = |text| HostEntry::parse(&decoded(text)?).map_err(|_| invalid("a host or a port is malformed"));
+        let host = |text| {
+            HostEntry::parse(decoded(text)?.trim_end_matches(':')).map_err(|_| invalid("a host or a port is malformed"))
+        };
         let mut parsed = Self {
             hosts: hosts.split(',').map(host).collect::<Result<_, _>>()?,
             dbname: filled(decoded(url.path().trim_start_matches('/'))?),
@@ -79,11 +81,14 @@ impl Value for Url {
             ..Self::default()
         };
         let pairs = url.query().unwrap_or_default().split('&').filter(|pair| !pair.is_empty());
-        let mut pairs: Vec<_> = pairs.map(|pair| pair.split_once('=').unwrap_or((pair, ""))).collect();
+        // A piece with no = may be the rest of a password that has an & in it.
+        let pairs = pairs.map(|pair| pair.split_once('=').ok_or_else(|| invalid("a parameter has no =")));
+        let mut pairs: Vec<_> = pairs.collect::<Result<_, _>>()?;
         pairs.sort_by_key(|(key, _)| *key == "port");
         for (key, value) in pairs {
             // With no credentials before it, this @ may end a password that has a ? in it.
-            let is_cut = credentials.is_empty() && value.contains('@') && !["user", "password"].contains(&key);
+            let is_cut =
+                credentials.is_empty() && value.contains('@') && !["user", "password", "dbname"].contains(&key);
             if is_cut || !key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte)) {
                 return Err(invalid("a parameter is malformed"));
             }
@@ -191,6 +196,7 @@ mod tests {
         assert_eq!(hosts("postgres://u:p@a:1,[::1]:2,c/d"), ["a:1", "[::1]:2", "c:5432"]);
         assert_eq!(hosts("postgres://u:p@/d?port=1,2&host=a,%2Ftmp"), ["a:1", "/tmp:2"]);
         assert_eq!(hosts("postgres://u:p@:6000/d?host=/tmp"), ["/tmp:6000"]);
+        assert_eq!(hosts("postgres://u:p@a:/d@e"), ["a:5432"]);
         assert_eq!(read("postgres://a,b/d").unwrap().target, Target::Primary);
         assert_eq!(read("postgres://a,b/d?target_session_attrs=read-only").unwrap().target, Target::Standby);
     }

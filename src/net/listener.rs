@@ -50,8 +50,11 @@ impl Listener {
     /// A Unix socket is named after the first TCP port, unless the settings give it another.
     pub fn open_all(config: &Config) -> anyhow::Result<Vec<Self>> {
         let (mut listeners, mut port) = (Vec::new(), config.unix_socket.port.0.map(u16::from));
-        for address in &config.listen {
-            if let Listen::Tcp(address) = *address {
+        for (place, address) in config.listen.iter().enumerate() {
+            // A name and its address may both be listed.
+            if let Listen::Tcp(address) = *address
+                && !config.listen[..place].contains(&Listen::Tcp(address))
+            {
                 let listener = match bind_tcp(address, config.reuse_port) {
                     // "Every address" is written as one of each family.
                     Err(error)

@@ -14,7 +14,7 @@ use tokio::time::{timeout, timeout_at};
 use super::Pool;
 use crate::admission::Refusal;
 use crate::backend::Failure;
-use crate::protocol::{PgError, Reported};
+use crate::protocol::{PgError, Reported, code};
 use crate::server::Identity;
 use crate::session::{Greeting, Settings};
 use crate::sql::Shape;
@@ -165,6 +165,25 @@ impl Pool {
         }
     }
 
+    /// A limit of 0 revokes a login, with the same error as a full server. Only a backend that is open can tell which.
+    async fn is_shut_out(self: &Arc<Self>) -> bool {
+        const QUESTION: &str = "SELECT rolconnlimit OPERATOR(pg_catalog.=) 0, datconnlimit OPERATOR(pg_catalog.=) 0 \
+            FROM pg_catalog.pg_roles, pg_catalog.pg_database \
+            WHERE rolname OPERATOR(pg_catalog.=) $1 AND datname OPERATOR(pg_catalog.=) pg_catalog.current_database()";
+        let ask = async {
+            let settings = Settings::default();
+            let mut lease = self.claim(None, &settings, Instant::now()).lease(&settings).await.ok()?.begin().ok()?;
+            let outcome = lease.backend.run_bound(QUESTION, &self.login.user).await.ok()?;
+            lease.release();
+            Some(outcome.rows.concat().iter().any(|is_zero| is_zero == "t"))
+        };
+        let has_backend = {
+            let state = self.state.lock();
+            state.open > state.connecting
+        };
+        has_backend && timeout(PATIENCE, ask).await == Ok(Some(true))
+    }
+
     async fn ask_server(
         self: &Arc<Self>,
         settings: &Settings,
@@ -179,7 +198,13 @@ impl Pool {
             self.site.server.pace_connect(failures).await;
         }
         let identity = if is_verified { Identity::ThisUser } else { Identity::FreshLogin };
-        let errand = service.errand(&self.login, identity).await;
+        let mut errand = service.errand(&self.login, identity).await;
+        if matches!(&errand, Err(Failure::Server(full)) if full.is(code::TOO_MANY_CONNECTIONS))
+            && self.is_shut_out().await
+        {
+            let cause = "the connection limit of the role or the database is 0";
+            errand = Err(PgError::fatal(code::INVALID_AUTHORIZATION, cause).into());
+        }
         let mut errand =
             errand.inspect_err(|failure| failure.refusal().into_iter().for_each(|_| greetings.revoke()))?;
         if !is_verified {

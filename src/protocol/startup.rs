@@ -38,10 +38,37 @@ pub struct Startup {
     minor: u32,
     pub user: String,
     pub database: String,
-    pub replication: Option<String>,
+    pub replication: Option<Replication>,
     /// Names in lower case, in the order that they apply: `options` first.
     pub settings: Vec<(String, Vec<u8>)>,
     unknown_extensions: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Replication {
+    Logical,
+    Physical,
+}
+
+impl Replication {
+    /// As in PostgreSQL, any start of a word for true or false will do.
+    fn read(value: &str) -> Result<Option<Self>, PgError> {
+        let word = value.to_ascii_lowercase();
+        let starts = |words: [&str; 4]| !["", "o"].contains(&&*word) && words.iter().any(|all| all.starts_with(&word));
+        match value {
+            "database" => Ok(Some(Self::Logical)),
+            _ if starts(["true", "yes", "on", "1"]) => Ok(Some(Self::Physical)),
+            _ if starts(["false", "no", "off", "0"]) => Ok(None),
+            _ => {
+                let message = format_args!("invalid value for parameter \"replication\": \"{value}\"");
+                Err(PgError::verbatim("22023", message).into_fatal())
+            }
+        }
+    }
+
+    pub fn parameter(self) -> &'static [u8] {
+        if self == Self::Logical { b"database" } else { b"true" }
+    }
 }
 
 impl Packet {
@@ -104,10 +131,7 @@ impl Startup {
                 b"user" => startup.user = lossy(value),
                 b"database" => startup.database = lossy(value),
                 b"options" => options = read_options(value)?,
-                b"replication" => {
-                    let is_off = ["false", "off", "no", "0"].contains(&&*lossy(value).to_lowercase());
-                    startup.replication = (!is_off).then(|| lossy(value));
-                }
+                b"replication" => startup.replication = Replication::read(&lossy(value))?,
                 _ if name.starts_with(b"_pq_.") => startup.unknown_extensions.push(lossy(name)),
                 _ => startup.settings.push((lossy(name).to_ascii_lowercase(), value.to_vec())),
             }
@@ -119,6 +143,12 @@ impl Startup {
             startup.database.clone_from(&startup.user);
         }
         startup.settings.splice(..0, options);
+        // A replication connection's settings go in a startup packet, where these would say who logs in.
+        let is_reserved = |name: &str| ["", "user", "database", "replication", "options"].contains(&name);
+        if let Some((name, _)) = startup.settings.iter().find(|(name, _)| is_reserved(name)) {
+            let message = format_args!("unrecognized configuration parameter \"{name}\"");
+            return Err(PgError::verbatim("42704", message).into_fatal());
+        }
         Ok(startup)
     }
 

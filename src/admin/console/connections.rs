@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 
 use super::table::{Cell, Row, row};
 use super::{CONSOLE, Console};
-use crate::client::{Registered, Replication, Visitor};
+use crate::client::{Registered, Visitor};
 use crate::net::Origin;
 use crate::pool::{Backends, Holder, Record};
+use crate::protocol::startup::Replication;
 
 /// A read in a batch has no backend of its own, and is answered sooner than this. So it does not count as waiting.
 const NOTICEABLE_WAIT: Duration = Duration::from_millis(10);
@@ -85,9 +86,9 @@ fn visitor_row(visitor: &Visitor, [user, database]: [&str; 2], wait: Option<Dura
     let settings = presence.settings.lock().clone();
     let application = settings.map(|settings| String::from_utf8_lossy(settings.application_name()).into_owned());
     let replication = match visitor.replication {
-        Replication::None => "none",
-        Replication::Logical => "logical",
-        Replication::Physical => "physical",
+        None => "none",
+        Some(Replication::Logical) => "logical",
+        Some(Replication::Physical) => "physical",
     };
     let wait = wait.unwrap_or_default();
     [

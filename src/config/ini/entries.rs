@@ -153,18 +153,23 @@ impl Importer {
                 self.note(Verdict::Unnecessary, "password", &line, "there is no user= beside it");
             }
         }
+        pairs.retain(|key, line| key != "password" || !line.value.is_empty());
         for key in ["dbname", "user", "password", "application_name", "client_encoding", "datestyle", "timezone"] {
             let path = if ["dbname", "user", "password"].contains(&key) { at(&[key]) } else { at(&["settings", key]) };
             pairs.remove(key).into_iter().for_each(|line| self.set(&path, key, &line, Ok(line.value.clone().into())));
         }
-        if let Some(line) = pairs.remove("connect_query") {
-            for (setting, value) in self.accept("connect_query", &line, settings_in(&line.value)).unwrap_or_default() {
-                self.put(&["databases", name, "settings", &setting], value);
-            }
+        if let Some(line) = pairs.remove("connect_query")
+            && let Some(settings) = self.accept("connect_query", &line, settings_in(&line.value))
+        {
+            settings.into_iter().for_each(|(key, value)| self.put(&["databases", name, "settings", &key], value));
             self.note(Verdict::Changed, "connect_query", &line, "no query is run; its SETs become `settings`");
         }
-        if let Some((most, _)) = self.limit(&mut pairs, "max_db_client_connections") {
+        if let Some((most, line)) = self.limit(&mut pairs, "max_db_client_connections") {
             self.put(&at(&["max_clients"]), most);
+            if name == ANY_DATABASE {
+                let why = "it counts the clients of all the databases that `*` serves together";
+                self.note(Verdict::Changed, "max_db_client_connections", &line, why);
+            }
         }
         let (pool_size, max_connections) = self.database_pool(name, &mut pairs);
         let others = "host port dbname user password application_name client_encoding datestyle timezone connect_query \
@@ -259,13 +264,19 @@ fn name_on_server(entries: &BTreeMap<String, Keys>, name: &str, from: &Keys) -> 
 
 /// The settings of a query that does nothing else. A role is none of them, since a client could ask for another.
 fn settings_in(query: &str) -> Result<Vec<(String, String)>, String> {
-    let set = Regex::new(r"(?i)^set\s+(?:session\s+)?([\w.]+)(?:\s*=\s*|\s+to\s+)(?:'([^',\\]*)'|([\w.,\s-]+))$");
+    let name = r"(?:([\w.]+)(?:\s*=\s*|\s+to\s+)|time\s+zone\s+)";
+    let set = Regex::new(&format!(r#"(?i)^set\s+(?:session\s+)?{name}(?:'([^',\\"]*)'|((?:[\w.,\s-]|"\$user")+))$"#));
     let set = set.expect("the pattern is valid");
     let read = |statement| {
         let parts = set.captures(statement)?;
-        let (name, bare) = (parts[1].to_lowercase(), parts.get(3).map(|bare| bare.as_str().to_lowercase()));
-        let is_plain = !["role", "session_authorization"].contains(&&*name) && bare.as_deref() != Some("default");
-        Some((name, bare.or(parts.get(2).map(|quoted| quoted.as_str().into()))?)).filter(|_| is_plain)
+        let name = parts.get(1).map_or("timezone".into(), |name| name.as_str().to_lowercase());
+        let value = match parts.get(2).map(|quoted| quoted.as_str()) {
+            // In a list of names, a string is one name as it is written.
+            Some(one) if name == "search_path" => format!("\"{one}\""),
+            Some(quoted) => quoted.into(),
+            None => Some(parts[3].to_lowercase()).filter(|bare| !["default", "local"].contains(&&**bare))?,
+        };
+        (!["role", "session_authorization"].contains(&&*name)).then_some((name, value))
     };
     let statements =
         query.split(';').map(str::trim).filter(|text| !text.is_empty() && !text.eq_ignore_ascii_case("select 1"));

@@ -102,6 +102,18 @@ fn a_restriction_that_cannot_be_kept_is_refused_by_name() {
 }
 
 #[test]
+fn a_connect_query_of_sets_means_what_it_did() {
+    for (set, name, value) in [
+        ("search_path = ''Foo''", "search_path", "\"Foo\""),
+        ("search_path TO \"$user\", Public", "search_path", "\"$user\", public"),
+        ("TIME ZONE ''Asia/Tokyo''", "timezone", "Asia/Tokyo"),
+    ] {
+        let config = load("", &format!("a = host=h connect_query='SET {set}'")).unwrap();
+        assert_eq!(config.databases["a"].settings, [(name.into(), value.into())]);
+    }
+}
+
+#[test]
 fn limits_on_connections_cap_pools_and_servers() {
     let general = "max_db_connections = 8\nmax_db_client_connections = 50\nmin_pool_size = 5";
     let entries = "a = host=h\nb = host=h max_db_connections=3\nc = host=i max_db_connections=0\n\

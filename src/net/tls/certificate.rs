@@ -28,7 +28,9 @@ impl Subject {
     pub(super) fn of(certificate: &Certificate) -> Self {
         let name = certificate.tbs_certificate().subject();
         let common_name = name.common_name().ok().flatten().map(|name| name.value().into_owned());
-        Self { common_name, distinguished_name: name.to_string() }
+        // PostgreSQL writes it as OpenSSL does.
+        let parts = format!(",{name}").replace(",EMAIL=", ",emailAddress=");
+        Self { common_name, distinguished_name: parts[1..].into() }
     }
 }
 

@@ -31,6 +31,44 @@ fn physical_replication_needs_its_own_rule_and_logical_goes_by_database() {
 }
 
 #[test]
+fn no_spelling_of_replication_turns_its_rule_into_a_session() {
+    let scene = Scene::new();
+    scene.write("hba", "host replication all all scram-sha-256");
+    let pooler = scene.pooler(SETTINGS);
+    for off in ["f", "N", "of", "fal"] {
+        scene.refuses(&pooler, &format!("replication={off}"), "no pg_hba.conf entry");
+    }
+    scene.refuses(&pooler, "replication=maybe", "invalid value");
+}
+
+#[test]
+fn a_replication_client_cannot_name_another_user_or_database_in_its_options() {
+    let scene = Scene::asked_by("trust");
+    let pooler = scene.pooler("users: {NAME: {password: secret}}");
+    scene.admits(&pooler, "replication=database");
+    // With the server full, the greeting is given without asking it about the settings.
+    scene.sql("ALTER ROLE NAME CONNECTION LIMIT 1");
+    for option in ["user=postgres", "USER=postgres", "database=postgres", "replication=off"] {
+        scene.refuses(&pooler, &format!("replication=database options='-c {option}'"), "unrecognized configuration");
+    }
+}
+
+#[test]
+fn a_connection_limit_of_zero_revokes_a_login_and_a_full_one_does_not() {
+    let scene = Scene::new();
+    let pooler = scene.pooler("users: {NAME: {password: secret}}");
+    let mut client = pooler.connect();
+    let backend = client.value("SELECT pg_backend_pid() + 0");
+    for (limit, is_admitted) in [(1, true), (0, false)] {
+        scene.sql(&format!("ALTER ROLE NAME CONNECTION LIMIT {limit}"));
+        let others = format!("FROM pg_stat_activity WHERE usename = 'NAME' AND pid <> {backend}");
+        scene.sql(&format!("SELECT pg_terminate_backend(pid, 30000) {others}"));
+        // Settings that no client has had before are put to the server at once.
+        assert_eq!(scene.log_in(&pooler, &format!("options='-c a.b={limit}'")).is_ok(), is_admitted, "{limit}");
+    }
+}
+
+#[test]
 fn a_name_that_the_server_would_shorten_meets_the_rule_for_its_short_form() {
     let scene = Scene::new();
     let long = format!("{:x<63}", scene.name);
