@@ -99,7 +99,7 @@ metadata:
   name: pgsluice-peers
 spec:
   clusterIP: None
-  # A pod that is no longer ready still has clients, and their cancels must find it.
+  # A pod that is no longer ready still has clients, and during shutdown_delay their cancels can find it.
   publishNotReadyAddresses: true
   selector: {app.kubernetes.io/name: pgsluice}
   ports:

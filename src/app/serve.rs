@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Context;
+use futures_util::future::{FusedFuture, FutureExt};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
@@ -20,6 +21,7 @@ use crate::config::Config;
 use crate::net::{Listener, Threads, bind_tcp};
 
 const ACCEPTS_PER_TURN: usize = 16;
+const MEND_EVERY: Duration = Duration::from_secs(1);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub async fn run(config: Config) -> anyhow::Result<()> {
@@ -48,6 +50,14 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     tokio::spawn(super::reload::serve(frontend.clone(), hang_up, change_requests));
     tokio::spawn(obey_pauses(frontend.clone(), pause, resume));
 
+    let mut warm_up = std::pin::pin!(super::warm::warm_up(&frontend).fuse());
+    if config.reuse_port {
+        // Until then the port's clients are better served by the process that has it.
+        tokio::select! {
+            _ = shutdown.requested() => return Ok(()),
+            () = &mut warm_up => {}
+        }
+    }
     let is_ready = Arc::new(AtomicBool::new(false));
     let mut http = JoinSet::new();
     if let Some(address) = config.http.listen {
@@ -66,7 +76,9 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     tokio::spawn(frontend.clone().follow_secrets());
 
     let warm_up = async {
-        super::warm::warm_up(&frontend).await;
+        if !warm_up.is_terminated() {
+            warm_up.await;
+        }
         is_ready.store(true, Relaxed);
         std::future::pending().await
     };
@@ -108,10 +120,13 @@ async fn obey_pauses(frontend: Arc<Frontend>, mut pause: Signal, mut resume: Sig
     }
 }
 
-async fn accept_until(mut is_open: watch::Receiver<()>, listener: Listener, frontend: Arc<Frontend>) {
-    tokio::select! {
-        () = accept(&listener, &frontend) => {}
-        _ = is_open.changed() => {}
+async fn accept_until(mut is_open: watch::Receiver<()>, mut listener: Listener, frontend: Arc<Frontend>) {
+    loop {
+        tokio::select! {
+            () = accept(&listener, &frontend) => {}
+            () = tokio::time::sleep(MEND_EVERY) => listener.mend(&frontend.config()),
+            _ = is_open.changed() => break,
+        }
     }
     listener.close().await.into_iter().for_each(|stream| frontend.accept(stream));
 }

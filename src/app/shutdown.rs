@@ -11,8 +11,10 @@ use crate::admin::console;
 use crate::client::{Frontend, Registered};
 use crate::session::Signals;
 
-/// A few clients are let go quickly; many take most of the grace period.
-const MOST_BETWEEN_CLIENTS: Duration = Duration::from_millis(10);
+/// A few clients are let go quickly; many take half of the grace period, and the last one's transaction the rest.
+const MOST_BETWEEN_CLIENTS: Duration = Duration::from_millis(50);
+/// For cancelling what outlasts the grace period. The server would not notice our exit, and would commit it.
+const LAST_ORDERS: Duration = Duration::from_secs(1);
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,7 +89,7 @@ pub async fn drain(manner: Manner, frontend: &Frontend, grace: Duration) {
     let (start, clients) = (Instant::now(), frontend.clients());
     let step = match manner {
         Manner::Prompt => Duration::ZERO,
-        _ => grace.mul_f64(0.8 / clients.len().max(1) as f64).min(MOST_BETWEEN_CLIENTS),
+        _ => grace.mul_f64(0.5 / clients.len().max(1) as f64).min(MOST_BETWEEN_CLIENTS),
     };
     let one_by_one = async {
         for (client, place) in clients.into_iter().zip(0..) {
@@ -99,6 +101,7 @@ pub async fn drain(manner: Manner, frontend: &Frontend, grace: Duration) {
     };
     if timeout(grace, one_by_one).await.is_err() {
         tracing::warn!(clients = remaining(frontend), "shutdown_grace is over");
+        _ = timeout(LAST_ORDERS, until_gone(Signals::TERMINATE)).await;
     }
 }
 

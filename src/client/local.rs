@@ -258,6 +258,7 @@ impl Client {
                 let cause = format!("a client may listen to at most {MAX_CHANNELS} channels");
                 return Err(PgError::error(code::LIMIT_EXCEEDED, cause));
             }
+            pool.await_host().await?;
             pool.limit(Instant::now())?;
             pool.site.hub.listen(added.clone(), mailbox, pool.login.clone()).await.map_err(|failure| {
                 match failure.refusal() {

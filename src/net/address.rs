@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use parking_lot::Mutex;
 use socket2::SockRef;
 use tokio::net::{TcpStream, UnixStream};
 use tokio::time::timeout;
@@ -16,6 +17,8 @@ use crate::config::{Database, Negotiation, ServerTlsConfig, SslMode};
 use crate::protocol::startup::write_tls_request;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// For a name whose last addresses are known.
+const LOOKUP_PATIENCE: Duration = Duration::from_millis(500);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -31,6 +34,17 @@ pub struct Address {
     tls: Option<Arc<Connector>>,
     /// That of the settings, until `allow` or `prefer` has been settled one way or the other.
     mode: SslMode,
+    last_lookup: LastLookup,
+}
+
+/// It is no part of what an address is.
+#[derive(Clone, Debug, Default)]
+struct LastLookup(Arc<Mutex<Vec<SocketAddr>>>);
+
+impl PartialEq for LastLookup {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 pub fn socket_path(folder: &Path, port: u16) -> PathBuf {
@@ -59,7 +73,7 @@ impl Address {
         let is_unix = host.starts_with('/');
         let place =
             if is_unix { Place::Unix(socket_path(host.as_ref(), port)) } else { Place::Host(host.into(), port) };
-        Self { place, tls: None, mode: SslMode::Disable }
+        Self { place, tls: None, mode: SslMode::Disable, last_lookup: LastLookup::default() }
     }
 
     /// Each host of a database.
@@ -97,9 +111,20 @@ impl Address {
             Place::Unix(_) => Vec::new(),
             Place::Resolved(address) => vec![*address],
             Place::Host(host, port) => {
-                timeout(CONNECT_TIMEOUT, tokio::net::lookup_host((&**host, *port))).await??.collect()
+                let found = timeout(CONNECT_TIMEOUT, tokio::net::lookup_host((&**host, *port))).await??.collect();
+                self.last_lookup.0.lock().clone_from(&found);
+                found
             }
         })
+    }
+
+    /// An outage of DNS is not one of the server.
+    async fn resolve_or_recall(&self) -> io::Result<Vec<SocketAddr>> {
+        let last = self.last_lookup.0.lock().clone();
+        if last.is_empty() {
+            return self.resolve().await;
+        }
+        Ok(timeout(LOOKUP_PATIENCE, self.resolve()).await.ok().and_then(Result::ok).unwrap_or(last))
     }
 
     /// One for each address of its name.
@@ -116,7 +141,7 @@ impl Address {
             return Ok((Wire::new(Stream::Unix(UnixStream::connect(path).await?)), self.clone()));
         }
         let mut failure = io::Error::other("the name has no address");
-        for candidate in self.resolve().await? {
+        for candidate in self.resolve_or_recall().await? {
             match self.connect_to(candidate).await {
                 Ok(wire) => {
                     let mode = if wire.tls().is_some() { SslMode::Require } else { SslMode::Disable };

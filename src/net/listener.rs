@@ -97,6 +97,16 @@ impl Listener {
         Ok(Self::Unix(listener, file))
     }
 
+    /// Makes a Unix socket again if its file has gone, as when a successor took the name and then failed.
+    pub fn mend(&mut self, config: &Config) {
+        if let Self::Unix(_, file) = self
+            && !file.path.exists()
+            && let Ok(mended) = Self::unix(file.path.clone(), config)
+        {
+            *self = mended;
+        }
+    }
+
     pub async fn accept(&self) -> io::Result<Stream> {
         match self {
             Self::Tcp(listener) => Ok(Stream::Tcp(listener.accept().await?.0)),

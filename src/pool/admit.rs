@@ -59,6 +59,11 @@ impl Pool {
         self.wait_out_hold(&mut self.claim_for(&UNREAD, Instant::now()).demand).await
     }
 
+    /// The same during a failover.
+    pub async fn await_host(self: &Arc<Self>) -> Result<(), PgError> {
+        self.wait_for_host(&mut self.claim_for(&UNREAD, Instant::now()).demand).await
+    }
+
     /// For work on behalf of several clients, each of whom has passed the buckets.
     pub(super) fn claim_for(self: &Arc<Self>, shape: &Arc<Shape>, arrival: Instant) -> Claim<'_> {
         let (shape, deadline) = (shape.clone(), self.deadline(arrival));

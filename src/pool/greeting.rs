@@ -23,6 +23,7 @@ const REFRESH_AGE: Duration = Duration::from_secs(25);
 const MAX_AGE: Duration = Duration::from_secs(50);
 /// A login that has an older answer to fall back on waits this long for a new one.
 const PATIENCE: Duration = Duration::from_secs(2);
+const FULL_FOR: Duration = Duration::from_secs(5);
 const READ_COMMITTED: &str = "read committed";
 const DEFAULTS: &str = "SHOW default_transaction_isolation; SHOW max_connections; SHOW superuser_reserved_connections; \
     SELECT pg_catalog.current_setting('reserved_connections', true)";
@@ -36,12 +37,20 @@ pub(super) struct Greetings {
     reads_committed: AtomicBool,
     /// Its holder asks the server; the rest use the answer.
     turn: Arc<tokio::sync::Mutex<()>>,
+    /// When there was last no room for a connection to ask on.
+    full_at: Mutex<Option<Instant>>,
 }
 
 impl Default for Greetings {
     fn default() -> Self {
         let by_settings = Cache::with_weighter(8, MAX_GREETINGS, quick_cache::UnitWeighter);
-        Self { base: Mutex::default(), by_settings, reads_committed: AtomicBool::default(), turn: Arc::default() }
+        Self {
+            base: Mutex::default(),
+            by_settings,
+            reads_committed: AtomicBool::default(),
+            turn: Arc::default(),
+            full_at: Mutex::default(),
+        }
     }
 }
 
@@ -64,6 +73,11 @@ impl Greetings {
     /// Whether the server's last word on the login was yes.
     pub fn is_accepted(&self) -> bool {
         self.base.lock().is_some()
+    }
+
+    /// Finding that out can take seconds, so logins do not each do it in turn.
+    fn was_just_full(&self) -> bool {
+        self.full_at.lock().is_some_and(|at| at.elapsed() < FULL_FOR)
     }
 
     fn is_younger_than(&self, age: Duration) -> bool {
@@ -142,6 +156,9 @@ impl Pool {
             let (pool, wanted) = (self.clone(), settings.clone());
             let mut asking = tokio::spawn(async move {
                 let _turn = pool.greetings.turn.lock().await;
+                if let Some(greeting) = pool.greetings.last_known(&wanted).filter(|_| pool.greetings.was_just_full()) {
+                    return Ok(Some(greeting));
+                }
                 pool.ask_server(&wanted, failures).await
             });
             let answer = loop {
@@ -199,11 +216,13 @@ impl Pool {
         }
         let identity = if is_verified { Identity::ThisUser } else { Identity::FreshLogin };
         let mut errand = service.errand(&self.login, identity).await;
-        if matches!(&errand, Err(Failure::Server(full)) if full.is(code::TOO_MANY_CONNECTIONS))
-            && self.is_shut_out().await
-        {
-            let cause = "the connection limit of the role or the database is 0";
-            errand = Err(PgError::fatal(code::INVALID_AUTHORIZATION, cause).into());
+        if matches!(&errand, Err(Failure::Server(full)) if full.is(code::TOO_MANY_CONNECTIONS)) {
+            if self.is_shut_out().await {
+                let cause = "the connection limit of the role or the database is 0";
+                errand = Err(PgError::fatal(code::INVALID_AUTHORIZATION, cause).into());
+            } else {
+                *greetings.full_at.lock() = Some(Instant::now());
+            }
         }
         let mut errand =
             errand.inspect_err(|failure| failure.refusal().into_iter().for_each(|_| greetings.revoke()))?;

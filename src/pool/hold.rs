@@ -109,7 +109,7 @@ impl Backends {
         Ok(Held(self, Instant::now()))
     }
 
-    async fn wait_for_host(&self, demand: &mut Demand) -> Result<(), PgError> {
+    pub(super) async fn wait_for_host(&self, demand: &mut Demand) -> Result<(), PgError> {
         let (server, start) = (&self.site.server, Instant::now());
         // The server's refusal, which names the cause, comes before this.
         let deadline = demand.deadline.max(start + server.config.failover_wait + Duration::from_secs(1));

@@ -28,6 +28,8 @@ pub struct Calls {
     load: AtomicUsize,
     /// The least time that a statement has taken lately, which is mostly the way there and back.
     quickest: AtomicU64,
+    /// When a statement last finished.
+    last_reply: AtomicU64,
 }
 
 /// Times the work of one backend. Only its lease writes to it.
@@ -62,6 +64,7 @@ impl Calls {
             is_suspect,
             load,
             quickest: AtomicU64::new(NEVER),
+            last_reply: AtomicU64::new(0),
         }
     }
 
@@ -127,6 +130,10 @@ impl Calls {
         if took < self.quickest.load(Relaxed) {
             self.quickest.store(took, Relaxed);
         }
+    }
+
+    pub fn last_reply(&self) -> Instant {
+        self.origin + Duration::from_micros(self.last_reply.load(Relaxed))
     }
 
     pub fn saw_lock_waits(&self) {
@@ -199,6 +206,7 @@ impl Meter {
             self.spent.store(self.spent.load(Relaxed).saturating_add(took), Relaxed);
             self.usage.end(statements, || began + took);
             calls.note_exchange(took);
+            calls.last_reply.store(began + took, Relaxed);
             match calls.slow_call {
                 Some(limit) if began >= calls.evidence_from.load(Relaxed) => {
                     calls.vote(took > limit * statements, statements)

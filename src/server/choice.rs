@@ -49,6 +49,8 @@ struct Seen {
     meter: Lag,
     lag: Option<Duration>,
     is_lagging: bool,
+    /// On an older timeline it has replayed more than the primary has written, so it follows a deposed one.
+    has_diverged: bool,
 }
 
 pub struct Choice {
@@ -70,7 +72,8 @@ impl Choice {
         (seen.is_live, seen.lost_at) = (true, None);
         match report.role {
             Role::Standby(progress) => {
-                let lag = seen.meter.measure(progress, now);
+                let is_streaming = progress.is_streaming && !seen.has_diverged;
+                let lag = seen.meter.measure(Progress { is_streaming, ..progress }, now);
                 // It comes back only well within the limit, so that one near it does not flap.
                 seen.is_lagging = self.max_lag.is_some_and(|most| lag > if seen.is_lagging { most / 2 } else { most });
                 seen.lag = Some(lag);
@@ -85,6 +88,10 @@ impl Choice {
                         }
                         if seen.report.is_none_or(|other| other.system == report.system && !other.is_primary()) {
                             seen.meter.written(position, now);
+                            seen.has_diverged = seen.report.is_some_and(|other| {
+                                let is_ahead = matches!(other.role, Role::Standby(at) if at.replayed > position);
+                                is_ahead && other.timeline < report.timeline
+                            });
                         }
                     }
                 }
@@ -240,6 +247,15 @@ mod tests {
         assert_eq!(scene.primary(1, 2).after(0), [Deposed, Wanted]);
         assert_eq!(scene.primary(0, 1).after(0), [Deposed, Wanted]);
         assert_eq!(scene.loses(1).after(3_600_000), [Deposed, Unheard]);
+    }
+
+    #[test]
+    fn a_standby_that_follows_the_deposed_primary_is_dropped_and_one_that_follows_the_new_is_not() {
+        let mut scene = Scene::new(3, Target::Standby);
+        for replayed in 500..520 {
+            scene.standby(1, 100).standby(2, replayed).primary(0, 2).after(1000);
+        }
+        assert_eq!(scene.after(0), [Spare, Wanted, Spare]);
     }
 
     #[test]

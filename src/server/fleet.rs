@@ -33,8 +33,8 @@ const KNOCK_AGAIN: Duration = Duration::from_secs(1);
 pub struct Crew {
     /// The end of the start-up jitter.
     pub starts_at: Instant,
-    /// By server.
-    sizes: Mutex<HashMap<String, usize>>,
+    /// By server, and as of when.
+    sizes: Mutex<HashMap<String, (usize, Instant)>>,
     largest: AtomicUsize,
 }
 
@@ -71,8 +71,12 @@ impl Crew {
     fn count(&self, server: &str, size: Option<usize>) {
         let mut sizes = self.sizes.lock();
         sizes.remove(server);
-        sizes.extend(size.map(|size| (server.into(), size)));
-        self.largest.store(sizes.values().copied().max().unwrap_or(1), Relaxed);
+        if let Some(size) = size {
+            // A server that can be asked knows better than one that cannot.
+            sizes.retain(|_, (_, at)| at.elapsed() < GRACE);
+            sizes.insert(server.into(), (size, Instant::now()));
+        }
+        self.largest.store(sizes.values().map(|(size, _)| *size).max().unwrap_or(1), Relaxed);
     }
 }
 

@@ -176,7 +176,8 @@ impl Host {
     }
 
     pub fn mute_for(&self, now: Instant) -> Duration {
-        self.health.lock().mute_since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since))
+        let since = self.health.lock().mute_since.map(|since| since.max(self.calls.last_reply()));
+        since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since))
     }
 
     pub fn has_just_failed_a_connect(&self) -> bool {

@@ -7,6 +7,8 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 const MAX_MARKS: usize = 512;
+const PAGE: u64 = 8 << 10;
+const LONG_RECORD: u64 = 8 * PAGE;
 
 #[derive(Default)]
 pub struct Lag {
@@ -29,6 +31,8 @@ pub struct Progress {
 impl Lag {
     /// The log had reached `position` by this time.
     pub fn written(&mut self, position: u64, at: Instant) {
+        // Whole pages are flushed even in the middle of a record, which cannot be replayed until its end follows.
+        let position = if position.is_multiple_of(PAGE) { position.saturating_sub(LONG_RECORD) } else { position };
         if self.marks.back().is_some_and(|(last, _)| *last >= position) {
             return;
         }
@@ -105,5 +109,13 @@ mod tests {
             assert_eq!(lag.measure(stalled, start + SECOND * second), SECOND * (60 + second));
         }
         assert!(lag.marks.len() <= MAX_MARKS);
+    }
+
+    #[test]
+    fn a_record_that_is_only_partly_flushed_is_no_lag() {
+        let (mut lag, now) = (Lag::default(), Instant::now());
+        lag.written(100 * PAGE, now);
+        let stuck = Progress { received: 100 * PAGE, ..at(100 * PAGE - 560) };
+        assert_eq!([0, 60].map(|seconds| lag.measure(stuck, now + SECOND * seconds)), [Duration::ZERO; 2]);
     }
 }

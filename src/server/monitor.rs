@@ -22,8 +22,8 @@ const SEARCH_EVERY: Duration = Duration::from_millis(100);
 const QUIET_AFTER: Duration = Duration::from_secs(10);
 /// A standby is watched for a promotion for as long as its greetings are kept.
 const STANDBY_QUIET_AFTER: Duration = Duration::from_secs(60);
-/// Statements on a host that says nothing are ended after `trip_after`, but no sooner than this.
-const LEAST_MUTE: Duration = Duration::from_secs(2);
+/// Statements on a host that says nothing are ended after `trip_after`, but only once a new connection has had its try.
+const LEAST_MUTE: Duration = CHECK_TIMEOUT.saturating_add(Duration::from_secs(2));
 /// With no other host to go to, they are given longer.
 const MUTE_ALONE: Duration = Duration::from_secs(60);
 const MOST_REST: Duration = Duration::from_secs(1);

@@ -98,7 +98,9 @@ impl Shares {
         let held = if self.is_enrolled { self.share } else { self.share.min(self.total.saturating_sub(taken)) };
         self.share = held.max(self.bid.min(room)).min(fair).max(1);
         self.bid = room.min(if is_settled { fair } else { fair.min(LEAST_USEFUL) }).max(self.share);
-        self.is_enrolled = self.is_enrolled || taken < self.total || used > 1;
+        // Claims alone must not use up the total, or nobody could be served.
+        let is_crowded = roll.claims.len() > (self.total * 2 / 3).max(1);
+        self.is_enrolled = self.is_enrolled || (!is_crowded && (taken < self.total || used > 1));
         self.is_enrolled
     }
 

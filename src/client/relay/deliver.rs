@@ -124,8 +124,10 @@ impl Relay<'_> {
             }
             _ => {}
         }
-        self.flow.answered =
-            self.flow.answered.wrapping_add(matches!(tag, backend::COMMAND_COMPLETE | backend::READY).into());
+        if matches!(tag, backend::COMMAND_COMPLETE | backend::READY) {
+            self.flow.answered = self.flow.answered.wrapping_add(1);
+            self.doubt_success()?;
+        }
         let is_query = matches!(self.ledger.front(), Some((Ask::Query, _)));
         match self.ledger.complete(tag) {
             Some(note) if tag == backend::READY => self.take_ready(note, is_query, body),
@@ -135,6 +137,21 @@ impl Relay<'_> {
             }
             None => Ok(passes),
         }
+    }
+
+    /// A cancel also ends a commit's wait for a synchronous standby, and the server then reports success.
+    #[inline]
+    fn doubt_success(&mut self) -> Result<(), Exit> {
+        const OUTCOME_UNKNOWN: &str = "08007";
+        if std::mem::take(&mut self.flow.is_timed_out)
+            && (self.footprint.may_write || self.client.pool.config.pool.mode == Mode::Session)
+        {
+            let error = PgError::fatal(OUTCOME_UNKNOWN, "pool.statement_timeout ran out as the statement finished");
+            return Err(Exit::Fatal(
+                error.with_hint("Its work may have committed, and may not have reached a standby."),
+            ));
+        }
+        Ok(())
     }
 
     /// Passes on a notification that the backend got, unless the shared connection will bring it.
@@ -234,7 +251,7 @@ impl Relay<'_> {
             error = timed_out;
         }
         self.footprint.has_failed = true;
-        self.flow.is_copying_in = false;
+        (self.flow.is_copying_in, self.flow.is_timed_out) = (false, false);
         self.consulted = None;
         let mut failed = self.ledger.fail();
         // PostgreSQL tells a statement's parameters before it finds that the statement no longer fits.

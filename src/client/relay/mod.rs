@@ -90,6 +90,8 @@ struct Flow {
     has_bound_commit: bool,
     /// Something that is owed must finish even if the client leaves.
     must_finish: bool,
+    /// We have cancelled the running statement for its time, and its error has yet to come.
+    is_timed_out: bool,
     /// The last group that changed named statements, while anything is owed.
     names_changed: Option<u32>,
     /// The same for the unnamed statement, and what it then is.
@@ -256,6 +258,7 @@ impl<'a> Relay<'a> {
         match self.client.poll_limits(cx, activity) {
             Some(error) if error.is_fatal() => Err(self.evict(Exit::Fatal(error))),
             Some(_) => {
+                self.flow.is_timed_out = true;
                 self.cancel();
                 Ok(true)
             }

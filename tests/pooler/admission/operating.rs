@@ -66,6 +66,18 @@ fn term_lets_idle_clients_go_and_transactions_finish() {
 }
 
 #[test]
+fn a_statement_that_outlasts_shutdown_grace_is_cancelled_and_its_client_is_told() {
+    let (database, mut pooler) = setup("shutdown_grace: 200ms");
+    let mut client = pooler.connect();
+    client.send(&[crate::support::message::query("SELECT pg_sleep(600)")]);
+    database.await_processes(1, "wait_event = 'PgSleep'");
+    pooler.signal(Signal::TERM);
+    assert_eq!(client.until_closed().sqlstate(), "57P01");
+    pooler.await_exit();
+    database.await_processes(0, "wait_event = 'PgSleep'");
+}
+
+#[test]
 fn a_transaction_that_outlasts_shutdown_grace_is_rolled_back() {
     let (database, mut pooler) = setup("shutdown_grace: 200ms");
     let mut client = pooler.connect();

@@ -50,3 +50,20 @@ fn client_idle_timeout_ends_an_idle_client_but_not_a_working_one() {
     client.run("SELECT pg_sleep(1.3)");
     assert_eq!(client.until_closed().sqlstate(), "57P05");
 }
+
+#[test]
+fn a_commit_whose_wait_for_a_standby_is_cut_short_is_never_acknowledged() {
+    let database = crate::support::Postgres::start().database();
+    let pooler = database.pooler("pool: {statement_timeout: 300ms}");
+    let mut superuser = database.superuser();
+    database.direct().run("CREATE TABLE t (n int)");
+    superuser.run("ALTER SYSTEM SET synchronous_standby_names = 'absent'");
+    database.server.stop("fast");
+    database.server.start_again();
+    for sql in ["INSERT INTO t VALUES (1)", "BEGIN; INSERT INTO t VALUES (1); COMMIT"] {
+        let mut client = pooler.connect();
+        client.send(&[crate::support::message::query(sql)]);
+        let replies = client.until_closed();
+        assert!(replies.sqlstate() == "08007" && !replies.tags().contains('Z'), "{replies:?}");
+    }
+}

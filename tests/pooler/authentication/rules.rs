@@ -64,7 +64,12 @@ fn a_connection_limit_of_zero_revokes_a_login_and_a_full_one_does_not() {
         let others = format!("FROM pg_stat_activity WHERE usename = 'NAME' AND pid <> {backend}");
         scene.sql(&format!("SELECT pg_terminate_backend(pid, 30000) {others}"));
         // Settings that no client has had before are put to the server at once.
-        assert_eq!(scene.log_in(&pooler, &format!("options='-c a.b={limit}'")).is_ok(), is_admitted, "{limit}");
+        let log_in = || scene.log_in(&pooler, &format!("options='-c a.b={}'", rand::random::<u32>()));
+        if is_admitted {
+            assert!(log_in().is_ok());
+        } else {
+            eventually("the login is refused", || log_in().is_err_and(|error| error.contains("limit")));
+        }
     }
 }
 
