@@ -66,7 +66,9 @@ pub fn from_client(input: &[u8]) {
             }),
             _ => continue,
         };
-        again.into_iter().for_each(|again| assert_eq!(again, message.0));
+        // As in PostgreSQL, a long name is cut.
+        let has_long_name = body.split(|&byte| byte == 0).any(|name| name.len() > frontend::MAX_NAME_LEN);
+        again.into_iter().filter(|_| !has_long_name).for_each(|again| assert_eq!(again, message.0));
     }
 }
 

@@ -257,7 +257,8 @@ impl Backends {
             if waiting >= state.max_waiting + free {
                 return Err(self.refuse(Refusal::QueueFull(POOL_RULE)));
             }
-            let pooled = (waiting == 0).then(|| self.take_idle(state, Some(settings))).flatten();
+            let pooled =
+                (waiting == 0).then(|| self.take_idle(state, Some(settings), batch::is_lane(&demand))).flatten();
             let grant = || {
                 let (grant, receiver) = oneshot::channel();
                 granted = Some(receiver);
@@ -295,7 +296,8 @@ impl Backends {
     }
 
     #[inline]
-    fn lend(self: &Arc<Self>, state: &mut State, pooled: Box<Pooled>, ticket: Ticket, now: Instant) -> Lease {
+    fn lend(self: &Arc<Self>, state: &mut State, mut pooled: Box<Pooled>, ticket: Ticket, now: Instant) -> Lease {
+        pooled.has_been_lane = false;
         state.leased += 1;
         pooled.meter.open(state.scheduler.slow_after(ticket, pooled.meter.active()), now);
         if state.meters.len() <= ticket.0 {
@@ -305,12 +307,19 @@ impl Backends {
         Lease::new(self.clone(), pooled, ticket)
     }
 
-    fn take_idle(self: &Arc<Self>, state: &mut State, settings: Option<&Settings>) -> Option<Box<Pooled>> {
+    /// Lanes keep to a few backends, which have the plans of their statements.
+    fn take_idle(
+        self: &Arc<Self>,
+        state: &mut State,
+        settings: Option<&Settings>,
+        is_lane: bool,
+    ) -> Option<Box<Pooled>> {
         loop {
             let is_alike = |pooled: &Pooled| pooled.backend.applied.as_ref() == settings;
             let recent = state.idle.iter().enumerate().rev();
             let best = match self.site.server.is_balanced() {
                 true => recent.min_by_key(|(_, pooled)| (pooled.meter.load(), !is_alike(pooled))),
+                false if is_lane => recent.min_by_key(|(_, pooled)| (!is_alike(pooled), !pooled.has_been_lane)),
                 false => recent.take(AFFINITY_DEPTH).find(|(_, pooled)| is_alike(pooled)),
             };
             let mut pooled = state.idle.remove(best.map(|(index, _)| index).or(state.idle.len().checked_sub(1))?);
@@ -362,7 +371,9 @@ impl Backends {
             self.retire(pooled, true, "it reached pool.max_lifetime");
         } else {
             pooled.idle_since = now;
-            state.idle.push(pooled);
+            // Other work comes to a lane's backend last.
+            let place = if pooled.has_been_lane { 0 } else { state.idle.len() };
+            state.idle.insert(place, pooled);
         }
         if state.scheduler.waiting() > 0 {
             self.dispatch(state, now);
@@ -373,7 +384,7 @@ impl Backends {
     pub(super) fn dispatch(self: &Arc<Self>, state: &mut State, now: Instant) {
         let Ok(limit) = self.allowance(now) else { return };
         while state.scheduler.waiting() > 0 && state.leased < limit {
-            let Some(pooled) = self.take_idle(state, None) else { break };
+            let Some(pooled) = self.take_idle(state, None, false) else { break };
             let Some((ticket, grant)) = state.scheduler.next(limit - state.leased, now) else {
                 state.idle.push(pooled);
                 break;

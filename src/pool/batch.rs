@@ -19,7 +19,7 @@ use tokio::time::{Sleep, sleep_until};
 
 use super::runner::Runner;
 use super::{Answer, Pool, Read};
-use crate::admission::{Climber, Margins, POOL_RULE, Refusal};
+use crate::admission::{Climber, Demand, Margins, POOL_RULE, Refusal};
 use crate::protocol::PgError;
 use crate::session::Settings;
 use crate::sql::Shape;
@@ -115,6 +115,11 @@ impl Default for Batches {
     }
 }
 
+#[inline]
+pub(super) fn is_lane(demand: &Demand) -> bool {
+    Arc::ptr_eq(&demand.shape, &BATCHED)
+}
+
 impl Pool {
     /// Whether a read under these settings would have company. Alone, it is cheaper on a backend of its own.
     #[inline]
@@ -199,6 +204,7 @@ impl Lane {
             }) else {
                 return self.disband();
             };
+            runner.lease.has_been_lane = true;
             let (leased_at, mut finished) = (Instant::now(), None);
             loop {
                 let sent = Instant::now();

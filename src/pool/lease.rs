@@ -21,6 +21,8 @@ pub struct Pooled {
     pub(super) listed: Listed,
     pub(super) expires: Instant,
     pub(super) idle_since: Instant,
+    /// In its last lease.
+    pub(super) has_been_lane: bool,
 }
 
 pub struct Lease {

@@ -203,6 +203,7 @@ impl Backends {
             place,
             expires: now + lifetime,
             idle_since: now,
+            has_been_lane: false,
         })
     }
 

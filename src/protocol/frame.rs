@@ -97,6 +97,10 @@ impl<'a> Fields<'a> {
         Ok(text)
     }
 
+    pub fn end(self) -> Result<(), Malformed> {
+        if self.0.is_empty() { Ok(()) } else { Err(Malformed) }
+    }
+
     /// A length and that many bytes; `None` is NULL.
     pub fn value(&mut self) -> Result<Option<&'a [u8]>, Malformed> {
         usize::try_from(self.int()?).ok().map(|len| self.take(len)).transpose()

@@ -37,7 +37,8 @@ fn name<'a>(fields: &mut Fields<'a>) -> Result<&'a [u8], Malformed> {
 
 pub fn query_text(body: &[u8]) -> Result<&[u8], Malformed> {
     let mut fields = Fields(body);
-    fields.text().ok().filter(|_| fields.0.is_empty()).ok_or(Malformed)
+    let text = fields.text()?;
+    fields.end().map(|()| text)
 }
 
 pub fn write_query(out: &mut Vec<u8>, text: &[u8]) {
@@ -157,7 +158,8 @@ impl<'a> Target<'a> {
 
     pub fn read(body: &'a [u8]) -> Result<Self, Malformed> {
         let mut fields = Fields(body);
-        Ok(Self { kind: fields.byte()?, name: name(&mut fields)? })
+        let target = Self { kind: fields.byte()?, name: name(&mut fields)? };
+        fields.end().map(|()| target)
     }
 
     pub fn write(&self, out: &mut Vec<u8>, tag: u8) {
@@ -178,7 +180,8 @@ pub struct Execute<'a> {
 impl<'a> Execute<'a> {
     pub fn read(body: &'a [u8]) -> Result<Self, Malformed> {
         let mut fields = Fields(body);
-        Ok(Self { portal: name(&mut fields)?, max_rows: fields.int()? })
+        let execute = Self { portal: name(&mut fields)?, max_rows: fields.int()? };
+        fields.end().map(|()| execute)
     }
 
     pub fn write(&self, out: &mut Vec<u8>) {

@@ -201,7 +201,9 @@ fn normalise(text: &[u8], dialect: Dialect, key: &mut Vec<u8>) -> Effects {
             }
             match token.class {
                 Class::Parameter => key.extend_from_slice(b"$?"),
-                Class::Word | Class::QuotedName if generated_name_next => key.extend_from_slice(b"?name"),
+                Class::Word | Class::QuotedName if generated_name_next && token.text.is_ascii() => {
+                    key.extend_from_slice(b"?name")
+                }
                 Class::Word => key.extend(token.text.iter().map(u8::to_ascii_lowercase)),
                 // The jsonb operator must not be taken for a literal.
                 Class::Symbol if token.text == b"?" => key.extend_from_slice(b"\\?\\"),
