@@ -69,7 +69,7 @@ impl Pace {
         self.credit.store(-PENALTY, Relaxed);
     }
 
-    /// Whether a server-side statement may be reused for its next run.
+    /// Whether its next run may share a server-side statement or a query with others.
     #[inline]
     pub fn may_reuse(&self) -> bool {
         self.reuse_debt.load(Relaxed) <= 0 || self.reuse_debt.fetch_sub(1, Relaxed) <= 0

@@ -87,6 +87,26 @@ fn an_error_among_reads_of_one_text_touches_no_other() {
 }
 
 #[test]
+fn simple_reads_that_go_in_one_query_keep_their_own_rows_notices_and_error_positions() {
+    let (database, pooler) = shop(ONE_BACKEND);
+    let mut direct = database.direct();
+    let texts = [
+        ["SELECT 'a;' -- it's", "/* ; */ select 'b''\n--';;", "SELECT 'c' /* /* */ ' */"],
+        ["SELECT '1'::int", "SELECT 'x'::int", "SELECT '3'::int"],
+        ["SELECT to_tsquery('cat')", "SELECT to_tsquery('')", "SELECT to_tsquery('dog')"],
+        ["SELECT (1", "SELECT (2", "SELECT (3"],
+    ];
+    for texts in texts {
+        let mut herd = Herd::of(&pooler, texts.len());
+        herd.requests = texts.map(|text| vec![query(text)]).into();
+        let expected: Vec<_> = herd.requests.iter().map(|request| direct.exchange(request)).collect();
+        (0..2).for_each(|_| in_a_batch(&pooler, &mut herd, |replies| assert_eq!(replies, expected, "{texts:?}")));
+    }
+    let mut herd = Herd::of(&pooler, 3).asking(Protocol::Simple, "SELECT now(), length($1)");
+    eventually("they share a query", || values(herd.stampede(&pooler)).windows(2).all(|pair| pair[0] == pair[1]));
+}
+
+#[test]
 fn reads_share_a_transaction_only_under_read_committed() {
     let (_database, pooler) = shop(ONE_BACKEND);
     for (level, transactions) in [("read committed", 1), ("serializable", 3)] {

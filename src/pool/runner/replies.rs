@@ -45,6 +45,9 @@ impl Runner {
                 match (tag, flight.ends_with) {
                     (backend::READY, Ending::Ready) if Status::read(message.body()) == Ok(Status::Idle) => self.land(),
                     (backend::READY, _) => return Err(malformed()),
+                    (backend::ERROR | backend::NOTICE, _) if flight.extended.is_none() && !flight.is_as_if_alone => {
+                        self.take_apart(message)?;
+                    }
                     (backend::ERROR, _) => self.take_error(message)?,
                     (_, ending) => {
                         self.take_message(message);
@@ -150,6 +153,18 @@ impl Runner {
         self.reply.messages.extend_from_slice(message.0);
         self.skip_to_sync();
         Ok(())
+    }
+
+    /// An error or a notice in a joined query may be about any of its reads, and points into the joined text.
+    fn take_apart(&mut self, message: Message) -> io::Result<()> {
+        for flight in &mut self.flights {
+            flight.shape.pace.stop_reusing();
+            flight.answer(Answer::Alone);
+            if flight.ends_with == Ending::Ready {
+                break;
+            }
+        }
+        if message.tag() == backend::ERROR { self.take_error(message) } else { Ok(()) }
     }
 
     /// The first flight has failed, and the server runs none of those that share its Sync.

@@ -1,7 +1,8 @@
 //! Writes a batch.
 //!
 //! Most of what a point read costs the server is planning it, and the write and wake-up that follow its Sync. So reads
-//! of one prepared text go together and share a Sync, and unnamed ones share a server-side statement.
+//! of one prepared text go together and share a Sync, unnamed ones share a server-side statement, and simple ones of
+//! one shape go in one query.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -16,39 +17,67 @@ use crate::protocol::{Description, frame};
 use crate::session::{Origin, Prepared};
 use crate::sql::Effects;
 
+type Pending = (Read, oneshot::Sender<Answer>);
 /// A slot, with its holder if it must be parsed first.
 type Place = (SlotName, Option<Arc<Prepared>>);
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kin {
+    /// Of one shape, to go in one query.
+    Simple(usize),
+    /// Of one text.
+    Named(usize),
+    Unnamed(usize),
+}
+
 /// Equal for reads that may go together. They lock the same tables, so together they wait for no more than alone.
-fn kin(read: &Read) -> Option<(usize, bool)> {
-    let read = read.extended.as_ref().filter(|_| !read.effects.contains(Effects::PARTITIONED))?;
-    let read = Some(read).filter(|read| !read.parses || read.is_unnamed())?;
-    Some((Arc::as_ptr(&read.statement.text).addr(), read.parses))
+fn kin(read: &Read) -> Option<Kin> {
+    let text = |read: &ExtendedRead| Arc::as_ptr(&read.statement.text).addr();
+    match &read.extended {
+        _ if read.effects.contains(Effects::PARTITIONED) => None,
+        None => {
+            (is_plain(&read.bytes) && read.shape.pace.may_reuse()).then(|| Kin::Simple(Arc::as_ptr(&read.shape).addr()))
+        }
+        Some(read) if !read.parses => Some(Kin::Named(text(read))),
+        Some(read) => read.is_unnamed().then(|| Kin::Unnamed(text(read))),
+    }
+}
+
+/// Whether no setting or encoding could make the server see its quotes elsewhere, and run on into the next text.
+fn is_plain(text: &[u8]) -> bool {
+    text.is_ascii() && memchr::memchr2(b'\\', b'$', text).is_none()
+}
+
+/// Moves each read up to the first of its kin, and says for each whether the next is of its kin.
+fn gather(reads: &mut Vec<Pending>) -> Vec<(Pending, bool)> {
+    let mut kins = Vec::new();
+    let mut number = |kin: Option<Kin>| {
+        kins.iter().position(|known| kin.is_some() && *known == kin).unwrap_or_else(|| {
+            kins.push(kin);
+            kins.len() - 1
+        })
+    };
+    let mut numbered: Vec<_> = reads.drain(..).map(|pending| (number(kin(&pending.0)), pending)).collect();
+    numbered.sort_by_key(|(number, _)| *number);
+    let mut numbered = numbered.into_iter().peekable();
+    let next =
+        || numbered.next().map(|(number, pending)| (pending, numbered.peek().is_some_and(|next| next.0 == number)));
+    std::iter::from_fn(next).collect()
 }
 
 impl Runner {
     /// Puts reads in the output, to go in one write.
-    pub fn send(&mut self, reads: &mut Vec<(Read, oneshot::Sender<Answer>)>) {
+    pub fn send(&mut self, reads: &mut Vec<Pending>) {
         self.disproved.clear();
         self.sent_at = Instant::now();
         self.last_progress = self.sent_at;
         let migrated_at = self.lease.pool().site.catalog.changed_at();
         let is_unfit = |read: &Read| read.judged_at < migrated_at || (self.is_misnamed && read.reads_settings());
         reads.extract_if(.., |(read, _)| is_unfit(read)).for_each(|(_, recipient)| _ = recipient.send(Answer::Alone));
-        // Each read moves up to the first of its kin.
-        let mut kins = Vec::new();
-        reads.sort_by_cached_key(|(read, _)| {
-            let kin = kin(read);
-            kins.iter().position(|known| kin.is_some() && *known == kin).unwrap_or_else(|| {
-                kins.push(kin);
-                kins.len() - 1
-            })
-        });
         // Here each statement takes a snapshot of its own, and a transaction of reads cannot fail at its end.
         let may_share_sync = self.lease.pool().reads_committed_by_default(&self.settings);
-        let (mut reads, mut reused) = (reads.drain(..).peekable(), None);
-        while let Some((read, recipient)) = reads.next() {
-            let has_kin = kin(&read).is_some() && reads.peek().is_some_and(|(next, _)| kin(next) == kin(&read));
+        let (mut reused, mut query) = (None, Vec::new());
+        for ((read, recipient), has_kin) in gather(reads) {
             let Read { shape, bytes, extended, effects, .. } = read;
             // A generic plan locks every partition. Only a batch is watched for stalls.
             let may_reuse = self.is_batch && !effects.intersects(Effects::PARTITIONED | Effects::FOLDS);
@@ -64,7 +93,14 @@ impl Runner {
                 is_describing: false,
             };
             match &flight.extended {
-                None => frontend::write_query(self.lease.backend.wire.output.tail(), &bytes),
+                None if flight.is_as_if_alone => frontend::write_query(self.lease.backend.wire.output.tail(), &bytes),
+                None => {
+                    // The new line ends a comment.
+                    query.extend([&*bytes, b"\n;"].into_iter().flatten());
+                    if flight.ends_with == Ending::Ready {
+                        frontend::write_query(self.lease.backend.wire.output.tail(), &std::mem::take(&mut query));
+                    }
+                }
                 Some(read) => {
                     let place = self.place(read, may_reuse.then_some(&mut reused));
                     flight.is_as_if_alone &= !read.parses || reused.is_none();
