@@ -196,6 +196,9 @@ impl Client {
         let shared = shareable.map(|shareable| (shareable, self.seat.frontend.cache.clone()));
         let behind_begin = opening.and_then(|opening| self.statement_behind_begin(opening));
         let mut claim = pool.claim(behind_begin.as_ref().or(opening.map(|opening| &opening.sql)), &settings, arrival);
+        if opening.is_some_and(|opening| !opening.runs) {
+            claim.only_prepares();
+        }
         let mut admission = pin!(async {
             if let Some((shareable, cache)) = shared {
                 return shareable.serve(&pool, &cache, &mut claim, arrival).await.inspect(|_| claim.count_admitted());

@@ -14,6 +14,7 @@ use crate::session::Settings;
 use crate::sql::{Shape, Sql};
 
 static UNREAD: LazyLock<Arc<Shape>> = LazyLock::new(|| Shape::labelled("(not read)"));
+static PREPARING: LazyLock<Arc<Shape>> = LazyLock::new(|| Shape::labelled("(preparing)"));
 /// The class number and weight of work that the pooler does ahead of any client.
 const BACKGROUND: (usize, f64) = (usize::MAX, 0.25);
 
@@ -85,6 +86,11 @@ impl Claim<'_> {
     pub fn in_background(mut self) -> Self {
         (self.demand.class, self.demand.weight) = BACKGROUND;
         self
+    }
+
+    /// Preparing takes far less than running, which would then look slow.
+    pub fn only_prepares(&mut self) {
+        self.demand.shape = PREPARING.clone();
     }
 
     /// Requests that share a backend or a result must be of one class.

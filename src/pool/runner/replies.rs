@@ -158,7 +158,10 @@ impl Runner {
     /// An error or a notice in a joined query may be about any of its reads, and points into the joined text.
     fn take_apart(&mut self, message: Message) -> io::Result<()> {
         for flight in &mut self.flights {
-            flight.shape.pace.stop_reusing();
+            // After a stall, the error is our own cancel.
+            if flight.recipient.is_some() {
+                flight.shape.pace.stop_reusing();
+            }
             flight.answer(Answer::Alone);
             if flight.ends_with == Ending::Ready {
                 break;

@@ -122,3 +122,15 @@ fn a_held_lock_does_not_open_the_breaker_even_after_another_database_is_dropped(
         locker.run("COMMIT");
     });
 }
+
+#[test]
+fn preparing_a_statement_does_not_count_as_a_run_of_it() {
+    use crate::support::message::{parse, run, sync};
+    let (_database, pooler) = setup("");
+    let mut client = pooler.connect();
+    for (name, seconds) in [("s", 0), ("t", 1), ("u", 2)] {
+        client.exchange(&[parse(name, format!("SELECT pg_sleep({seconds})")), sync()]).ok();
+    }
+    client.exchange(&[run("s", &[]), sync()]).ok();
+    pooler.await_row("SHAPES", &["shape", "runs"], "select pg_sleep ( ? )|1");
+}
