@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::{Sleep, sleep_until};
 
+use super::reads::Pending;
 use super::runner::Runner;
 use super::{Answer, Pool, Read};
 use crate::admission::{Climber, Demand, Margins, POOL_RULE, Refusal};
@@ -36,8 +37,6 @@ const STALL: Duration = Duration::from_millis(25);
 const WINDOW: Duration = Duration::from_millis(100);
 /// If no batch is answered sooner than this, waiting for a lane costs more than sharing one saves.
 const DISTANT: Duration = Duration::from_micros(400);
-
-type Pending = (Read, oneshot::Sender<Answer>);
 
 pub(super) struct Batches(Mutex<Inner>);
 

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use tokio::sync::oneshot;
+
 use super::Pool;
 use crate::protocol::Description;
 use crate::session::{Origin, Prepared};
@@ -39,6 +41,9 @@ pub struct Reply {
     /// Its portal was suspended.
     pub is_partial: bool,
 }
+
+/// A read, and whom to answer.
+pub(super) type Pending = (Read, oneshot::Sender<Answer>);
 
 pub enum Answer {
     Reply(Reply),

@@ -7,17 +7,15 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use tokio::sync::oneshot;
-
 use super::{Ending, Flight, Proof, Runner};
 use crate::backend::SlotName;
+use crate::pool::reads::Pending;
 use crate::pool::{Answer, ExtendedRead, Read};
 use crate::protocol::frontend::{self, Bind, Execute, Parse, Target};
 use crate::protocol::{Description, frame};
 use crate::session::{Origin, Prepared};
 use crate::sql::Effects;
 
-type Pending = (Read, oneshot::Sender<Answer>);
 /// A slot, with its holder if it must be parsed first.
 type Place = (SlotName, Option<Arc<Prepared>>);
 
