@@ -37,7 +37,9 @@ impl Bucket {
     /// Starts full.
     pub fn new(rate: Rate, now: Instant) -> Self {
         let period = Duration::from_secs_f64(1.0 / rate.per_second).max(Duration::from_nanos(1));
-        let quota = Quota::with_period(period).expect("the period is not zero").allow_burst(rate.burst);
+        // governor multiplies the two, in 64 bits of nanoseconds.
+        let most = NonZeroU32::new((1e18 / period.as_nanos() as f64) as u32).unwrap_or(NonZeroU32::MIN);
+        let quota = Quota::with_period(period).expect("the period is not zero").allow_burst(rate.burst.min(most));
         Self { limiter: RateLimiter::direct_with_clock(quota, GivenTime::default()), start: now }
     }
 
@@ -46,10 +48,10 @@ impl Bucket {
         Self::new(Rate { per_second: 0.5, burst: NonZeroU32::MIN.saturating_add(4) }, Instant::now())
     }
 
-    /// Takes a token, or says how long until there is one.
+    /// Takes a token, or says how long after `now` there is one.
     pub fn take(&self, now: Instant) -> Result<(), Duration> {
-        let clock = self.limiter.clock();
-        clock.0.fetch_max(now.saturating_duration_since(self.start).as_nanos() as u64, Relaxed);
-        self.limiter.check().map_err(|refused| refused.wait_time_from(clock.now()))
+        let now = now.saturating_duration_since(self.start).as_nanos() as u64;
+        self.limiter.clock().0.fetch_max(now, Relaxed);
+        self.limiter.check().map_err(|refused| refused.wait_time_from(now.into()))
     }
 }

@@ -8,9 +8,11 @@ use arc_swap::ArcSwap;
 use futures_util::future::OptionFuture;
 use metrics::{Counter, counter};
 use tokio::sync::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep_until};
 
 use super::{Bucket, Rate, Refusal, WaitingRoom};
+
+const TIMER_SLACK: Duration = Duration::from_millis(4);
 
 pub struct Gate {
     /// The setting that it enforces.
@@ -60,13 +62,13 @@ impl Gate {
         }
     }
 
-    fn take(&self) -> Result<(), Duration> {
-        self.bucket.load().0.take(Instant::now().into_std())
+    fn take(&self, at: Instant) -> Result<(), Duration> {
+        self.bucket.load().0.take(at.into_std())
     }
 
     /// Takes a token if there is one and nobody is ahead.
     pub fn try_pass(&self) -> bool {
-        let passes = self.room.is_empty() && self.take().is_ok();
+        let passes = self.room.is_empty() && self.take(Instant::now()).is_ok();
         self.passed.increment(passes.into());
         passes
     }
@@ -88,8 +90,13 @@ impl Gate {
         let turn = async {
             let _line = OptionFuture::from(line.map(Mutex::lock)).await;
             let _head = self.head.lock().await;
-            while let Err(wait) = self.take() {
-                sleep(wait).await;
+            // Timers fire late, so a token is taken as of when it fell due. A small burst would not hold the difference.
+            let mut due = Instant::now() - TIMER_SLACK;
+            while let Err(wait) = self.take(due) {
+                due += wait;
+                if due > Instant::now() {
+                    sleep_until(due).await;
+                }
             }
             self.passed.increment(1);
         };

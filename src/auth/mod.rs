@@ -210,9 +210,16 @@ async fn unix_user(uid: Option<u32>) -> Option<String> {
 
 /// Stops waiting if the client hangs up.
 pub async fn unless_gone<T>(wire: &mut Wire, wait: impl Future<Output = Result<T, PgError>>) -> Result<T, Failure> {
+    // A client may send its first query before it is let in.
+    let watch = async {
+        while wire.input.len() < 64 << 10 {
+            wire.fill().await?;
+        }
+        Ok::<_, std::io::Error>(())
+    };
     tokio::select! {
         biased;
         outcome = wait => Ok(outcome?),
-        Err(gone) = wire.fill() => Err(gone.into()),
+        Err(gone) = watch => Err(gone.into()),
     }
 }

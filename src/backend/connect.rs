@@ -68,6 +68,7 @@ impl Backend {
             reported,
             applied: Some(Settings::default()),
             has_notified: false,
+            has_temporary_schema: false,
             statements: Default::default(),
         })
     }

@@ -104,6 +104,8 @@ pub struct Backend {
     pub statements: ServerStatements,
     /// Its notifications may still be on their way to the shared LISTEN connection.
     pub has_notified: bool,
+    /// It may have used a temporary table, which fixes `temp_buffers` for good.
+    pub has_temporary_schema: bool,
 }
 
 impl Backend {

@@ -266,7 +266,12 @@ impl Drop for Seat {
     fn drop(&mut self) {
         let registered = self.frontend.registry.lock().remove(&self.pid);
         match registered {
-            Some(client) => client.pool.client_left(),
+            Some(client) => {
+                client.pool.client_left();
+                if std::thread::panicking() {
+                    client.pool.site.hub.forget(&client.visitor.mailbox);
+                }
+            }
             None => _ = self.frontend.operators.lock().remove(&self.pid),
         }
         self.frontend.clients.fetch_sub(self.is_client.into(), Relaxed);

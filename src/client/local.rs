@@ -114,6 +114,11 @@ impl Client {
         Ok(true)
     }
 
+    pub(super) fn can_answer(&self, opening: &Opening) -> bool {
+        let request = Request::recognise(&self.wire.input);
+        request.is_some_and(|(request, _)| self.plan(&request, opening, Instant::now()).is_some())
+    }
+
     /// The steps that answer a request, and whether a result is wanted in binary.
     fn plan(&self, request: &Request, opening: &Opening, now: Instant) -> Option<(Vec<Step>, bool)> {
         let request = match request {
@@ -205,6 +210,11 @@ impl Client {
         };
         let outcomes =
             known.outcome(text, &self.session.settings, now).or_else(|| lone.iter().map(as_written).collect())?;
+        // The values are in the server's encoding, and a report of one would be in the client's.
+        let is_reported = |outcome: &SetOutcome| self.session.reported().get(&outcome.name).is_some();
+        if outcomes.iter().any(|outcome| !outcome.value.is_ascii() && is_reported(outcome)) {
+            return None;
+        }
         let (mut settings, mut reported) = (self.session.settings.clone(), self.session.reported().clone());
         let step = |outcome: &SetOutcome| {
             settings = settings.with([(&*outcome.name, Some(&*outcome.value))]);

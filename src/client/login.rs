@@ -16,9 +16,9 @@ use crate::net::{Origin, Wire};
 use crate::pool::Pool;
 use crate::protocol::backend::Status;
 use crate::protocol::frontend::MAX_NAME_LEN;
-use crate::protocol::startup::Startup;
+use crate::protocol::startup::{Replication, Startup};
 use crate::protocol::{PgError, code};
-use crate::session::{Greeting, Session};
+use crate::session::{Greeting, Session, Settings};
 
 pub(super) async fn log_in(wire: Wire, mut seat: Seat) {
     let Some(Opened { mut wire, mut startup, origin, is_paced }) = Box::pin(opening::open(wire, &seat.frontend)).await
@@ -26,6 +26,9 @@ pub(super) async fn log_in(wire: Wire, mut seat: Seat) {
         return;
     };
     shorten_names(&mut startup, &seat.frontend);
+    if startup.replication == Some(Replication::Physical) {
+        choose_server(&mut startup, &seat.frontend);
+    }
     if is_console(&seat.frontend.config(), &startup.database) {
         return match Box::pin(admit_operator(&mut wire, &seat.frontend, &startup, origin)).await {
             Ok(rights) => Box::pin(seat.into_console(wire, startup, origin, rights)).await,
@@ -95,6 +98,17 @@ fn shorten_names(startup: &mut Startup, frontend: &Frontend) {
     }
 }
 
+/// Physical replication is of a whole server, so its tools send a name that PostgreSQL ignores.
+fn choose_server(startup: &mut Startup, frontend: &Frontend) {
+    let databases = &frontend.config().databases;
+    match databases.keys().collect::<Vec<_>>()[..] {
+        _ if startup.database != "replication" || databases.contains_key("replication") => {}
+        _ if databases.contains_key("*") => startup.database = "postgres".into(),
+        [only] => startup.database.clone_from(only),
+        _ => {}
+    }
+}
+
 async fn admit(
     wire: &mut Wire,
     seat: &mut Seat,
@@ -112,7 +126,7 @@ async fn admit(
     let pool = unless_gone(wire, frontend.pools.for_login(database, user, secret)).await?;
     frontend.appoint_service_user(&pool);
     startup.settings.splice(..0, pool.config.settings.iter().cloned());
-    let greeting = unless_gone(wire, pool.greet(&startup.settings.iter().cloned().collect())).await?;
+    let greeting = unless_gone(wire, pool.greet(&Settings::at_login(&startup.settings)?)).await?;
     Ok((pool, greeting))
 }
 

@@ -43,6 +43,8 @@ use crate::session::{Mailbox, Session, Settings, Signals, Transaction};
 
 /// Past this much in a buffer, nothing more is put in it until it drains.
 const HIGH_WATER: usize = 64 << 10;
+/// PostgreSQL sends a reply of this size while its statement runs, and stops if it cannot.
+const SERVER_BUFFER: usize = 8 << 10;
 /// Where the channel starts in a NotificationResponse.
 const NOTIFICATION_TEXT: usize = 9;
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -86,7 +88,7 @@ impl From<Failure> for Exit {
 fn host(thread: &Handle, mut client: Box<Client>) {
     thread.spawn(async move {
         if !client.wire.is_home() {
-            let Ok(wire) = client.wire.rehome() else { return };
+            let Ok(wire) = client.wire.rehome() else { return client.pool.site.hub.forget(&client.mailbox) };
             client.wire = wire;
         }
         let exit = loop {
@@ -103,6 +105,8 @@ fn host(thread: &Handle, mut client: Box<Client>) {
             if let Err(exit) = outcome {
                 break exit;
             }
+            // A pipeline that is answered locally would otherwise keep the thread.
+            tokio::task::consume_budget().await;
         };
         Box::pin(client.leave(exit)).await;
     });
@@ -235,6 +239,9 @@ impl Client {
     fn poll_socket(&mut self, cx: &mut Context) -> Result<bool, Exit> {
         let unwritten = self.wire.output.len();
         if let Poll::Ready(Err(_)) = self.poll_flush(cx) {
+            if unwritten >= SERVER_BUFFER {
+                return Err(Exit::Vanished);
+            }
             // Only reading can tell whether it said goodbye first.
             self.wire.output.clear();
         }

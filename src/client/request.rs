@@ -85,10 +85,23 @@ impl Client {
     }
 
     async fn relay(&mut self, mut lease: Lease, pin: Option<Pin>, opening: Option<Opening>) -> Result<(), Exit> {
+        if lease.backend.has_temporary_schema && self.changes_temp_buffers(&lease, opening.as_ref()) {
+            // The request is still in the input, and goes round again.
+            lease.discard("its temp_buffers can no longer be changed");
+            return Ok(());
+        }
         if let Some(opening) = opening.as_ref().filter(|opening| opening.runs && opening.sql.shape.kind == Kind::Read) {
             lease.time_read(&opening.sql.shape);
         }
         Relay::run(self, lease, pin, opening).await
+    }
+
+    fn changes_temp_buffers(&self, lease: &Lease, opening: Option<&Opening>) -> bool {
+        const NAME: &str = "temp_buffers";
+        let details = opening.and_then(|opening| opening.sql.details.as_ref());
+        let applied = lease.backend.applied.as_ref().and_then(|applied| applied.get(NAME));
+        details.is_some_and(|details| details.verdict.settings.iter().any(|name| &**name == NAME))
+            || self.session.settings.get(NAME).is_some_and(|wanted| applied != Some(wanted))
     }
 
     /// Holds back the refusals of a client that retries in a tight loop, for longer each time.
@@ -138,7 +151,7 @@ impl Client {
         Ok(true)
     }
 
-    fn opening(&self) -> Result<Option<Opening>, Exit> {
+    pub(super) fn opening(&self) -> Result<Option<Opening>, Exit> {
         let Some(message) = Incoming::peek(&self.wire.input)? else { return Ok(None) };
         let (shapes, dialect) = (&self.pool.site.shapes, self.session.dialect());
         let known = |name| self.session.statements.get(name).map(|statement| statement.text.clone());

@@ -95,7 +95,9 @@ impl Value for Url {
             parsed.take(&key.to_lowercase(), decoded(value)?).map_err(|cause| format!("the URL's `{key}`: {cause}"))?;
         }
         if parsed.tls.ca == Some(Given(Some(Roots::System))) {
-            parsed.tls.mode.get_or_insert(Given(SslMode::VerifyFull));
+            if *parsed.tls.mode.get_or_insert(Given(SslMode::VerifyFull)) != Given(SslMode::VerifyFull) {
+                return Err("the URL's `sslrootcert=system` needs `sslmode=verify-full`".into());
+            }
         }
         if parsed.user.is_none() && parsed.password.is_some() {
             return Err("the URL has a password but no user".into());
@@ -123,6 +125,7 @@ impl Url {
             ("target_session_attrs", "read-write") => self.target = Some(Target::Primary),
             ("target_session_attrs", "read-only") => self.target = Some(Target::Standby),
             ("target_session_attrs", _) => self.target = Some(Target::parse(&value)?),
+            ("client_encoding", "auto") | ("sslrootcert" | "sslcert" | "sslkey", "") => {}
             ("application_name" | "client_encoding", _) => self.settings.push((key.into(), value.into())),
             ("options", _) => {
                 // Neon's routing for drivers that lack SNI, which we send.
@@ -135,7 +138,9 @@ impl Url {
             ("sslmode", "no-verify") => self.tls.mode = Some(Given(SslMode::Require)),
             ("sslmode", _) => self.tls.mode = read(&value)?,
             ("ssl" | "requiressl", "true" | "1" | "require") => {
-                self.tls.mode.get_or_insert(Given(SslMode::Require));
+                if !matches!(self.tls.mode, Some(Given(SslMode::VerifyCa | SslMode::VerifyFull))) {
+                    self.tls.mode = Some(Given(SslMode::Require));
+                }
             }
             ("sslaccept", "strict") => self.tls.mode = Some(Given(SslMode::VerifyFull)),
             ("sslrootcert", _) => self.tls.ca = read(&value)?,

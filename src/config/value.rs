@@ -206,8 +206,7 @@ impl Value for PerSecond {
 
 impl Value for Duration {
     fn parse(text: &str) -> Result<Self, String> {
-        const TEN_YEARS: Duration = Duration::from_secs(10 * 365 * 86_400);
-        let duration = humantime::parse_duration(&text.to_lowercase()).ok().filter(|&duration| duration <= TEN_YEARS);
+        let duration = crate::sql::parse_duration(&text.to_lowercase());
         duration.ok_or(format!("`{text}` is not a duration: give a number and a unit, such as 250ms, 15s or 1h"))
     }
 

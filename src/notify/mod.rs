@@ -77,6 +77,12 @@ impl Hub {
         _ = caught_up.await;
     }
 
+    /// For a client whose own list of channels is lost.
+    pub fn forget(&self, mailbox: &Mailbox) {
+        let channels: Vec<_> = self.listeners.lock().keys().cloned().collect();
+        channels.iter().for_each(|channel| self.unlisten(channel, mailbox));
+    }
+
     pub fn unlisten(&self, channel: &[u8], mailbox: &Mailbox) {
         let mut listeners = self.listeners.lock();
         let Some(of_channel) = listeners.get_mut(channel) else { return };

@@ -363,6 +363,7 @@ impl Backends {
     /// Takes back a backend that is at rest.
     #[inline]
     pub(super) fn put(self: &Arc<Self>, state: &mut State, mut pooled: Box<Pooled>, now: Instant) {
+        let is_left_open = pooled.left_open.is_some();
         if let Some(heir) = state.heir.take().filter(|heir| !heir.is_closed()) {
             self.bequeath(pooled, heir);
         } else if let Some(reason) = self.unwanted(state, &pooled) {
@@ -377,6 +378,9 @@ impl Backends {
         }
         if state.scheduler.waiting() > 0 {
             self.dispatch(state, now);
+        }
+        if is_left_open {
+            self.end_unclaimed(state);
         }
     }
 

@@ -177,7 +177,9 @@ impl Pool {
         let Some(group) = batches.groups.get_mut(settings).filter(|group| !group.pending.is_empty()) else { return };
         if group.lanes < width {
             (group.lanes, group.starting) = (group.lanes + 1, group.starting + 1);
-            tokio::spawn(Lane { pool: self.clone(), settings: settings.clone(), is_starting: true }.run());
+            let (pool, settings) = (self.clone(), settings.clone());
+            // Made inside its task, which a runtime that is closing drops at once, under our lock.
+            tokio::spawn(async move { Lane { pool, settings, is_starting: true }.run().await });
         } else {
             batches.window.was_full = true;
         }

@@ -189,7 +189,8 @@ impl Pool {
             WHERE rolname OPERATOR(pg_catalog.=) $1 AND datname OPERATOR(pg_catalog.=) pg_catalog.current_database()";
         let ask = async {
             let settings = Settings::default();
-            let mut lease = self.claim(None, &settings, Instant::now()).lease(&settings).await.ok()?.begin().ok()?;
+            let lease = self.claim(None, &settings, Instant::now()).lease(&settings).await.ok()?;
+            let mut lease = lease.begin().await.ok()?;
             let outcome = lease.backend.run_bound(QUESTION, &self.login.user).await.ok()?;
             lease.release();
             Some(outcome.rows.concat().iter().any(|is_zero| is_zero == "t"))

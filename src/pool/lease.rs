@@ -5,14 +5,17 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::traffic::{Holder, Listed};
 use super::{Backends, PinReason, State};
 use crate::admission::{Ending, Ticket};
-use crate::backend::Backend;
+use crate::backend::{Backend, Failure};
 use crate::server::{Meter, Place};
 use crate::sql::Shape;
+
+/// A server reports its statistics, and another pooler shares its backend, only between transactions.
+const MOST_HANDOVERS: u8 = 16;
 
 pub struct Pooled {
     pub backend: Backend,
@@ -23,6 +26,19 @@ pub struct Pooled {
     pub(super) idle_since: Instant,
     /// In its last lease.
     pub(super) has_been_lane: bool,
+    /// Its last client's transaction has yet to be rolled back. That client waits until this is dropped.
+    pub left_open: Option<oneshot::Sender<()>>,
+    /// How many leases in a row have begun so.
+    pub(super) handovers: u8,
+}
+
+impl Pooled {
+    pub async fn end_what_was_left_open(&mut self) -> Result<(), Failure> {
+        if let Some(_last_client) = self.left_open.take() {
+            self.backend.insist("ROLLBACK").await?.succeeded()?;
+        }
+        Ok(())
+    }
 }
 
 pub struct Lease {
@@ -67,8 +83,16 @@ impl Lease {
     }
 
     /// Readies the backend for use on this thread.
+    pub async fn begin(self) -> Result<Self, Failure> {
+        let mut lease = self.take_over()?;
+        lease.end_what_was_left_open().await?;
+        Ok(lease)
+    }
+
+    /// The same, for a holder that deals with `left_open` itself.
     #[inline]
-    pub fn begin(mut self) -> std::io::Result<Self> {
+    pub fn take_over(mut self) -> std::io::Result<Self> {
+        self.handovers = if self.left_open.is_some() { self.handovers.saturating_add(1) } else { 0 };
         self.stage = Stage::InUse { is_given_up: false };
         if !self.backend.wire.is_home() {
             let (slot, mut pooled) = self.split();
@@ -123,6 +147,17 @@ impl Lease {
     #[inline]
     pub fn release(mut self) {
         self.stage = Stage::Released { is_given_up: self.stage == Stage::InUse { is_given_up: true } };
+    }
+
+    pub fn may_hand_over(&self) -> bool {
+        self.handovers < MOST_HANDOVERS
+    }
+
+    /// Leaves the ROLLBACK to the next holder. The receiver fails once it has run.
+    pub fn leave_open(&mut self) -> oneshot::Receiver<()> {
+        let (last_client, ended) = oneshot::channel();
+        self.left_open = Some(last_client);
+        ended
     }
 
     /// Closes a backend that is at rest but cannot be handed on.
@@ -197,9 +232,13 @@ impl Drop for Slot {
 impl Drop for Lease {
     fn drop(&mut self) {
         match self.stage {
-            Stage::InUse { .. } => {
-                self.end(|pool, _, pooled, _| pool.retire(pooled, false, "it was left in mid-request"))
-            }
+            Stage::InUse { .. } => self.end(|pool, _, pooled, _| {
+                // A holder that unwinds has had no chance to stop its statement.
+                if std::thread::panicking() {
+                    tokio::spawn(pooled.backend.canceller.clone().cancel());
+                }
+                pool.retire(pooled, false, "it was left in mid-request")
+            }),
             _ => self.end(|pool, state, pooled, now| pool.put(state, pooled, now)),
         }
     }

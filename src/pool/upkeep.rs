@@ -19,6 +19,7 @@ const IDLE_TICK: Duration = Duration::from_millis(100);
 const SWEEP_EVERY: Duration = Duration::from_millis(500);
 /// A lifetime is drawn from the last fifth of `max_lifetime`, so that backends opened together do not close together.
 const LIFETIME_JITTER: f64 = 0.2;
+const ROLLBACK_TIMEOUT: Duration = Duration::from_secs(30);
 const VACATE_FOR: Duration = Duration::from_secs(10);
 
 pub(super) async fn run(pool: Weak<Backends>, has_waiters: Arc<Notify>) {
@@ -204,7 +205,26 @@ impl Backends {
             expires: now + lifetime,
             idle_since: now,
             has_been_lane: false,
+            left_open: None,
+            handovers: 0,
         })
+    }
+
+    /// Rolls back a transaction that was left for a waiter, when none has taken its backend after all.
+    pub(super) fn end_unclaimed(self: &Arc<Self>, state: &mut State) {
+        for mut pooled in state.idle.extract_if(.., |pooled| pooled.left_open.is_some()) {
+            state.leased += 1;
+            let pool = self.clone();
+            tokio::spawn(async move {
+                let ended = timeout(ROLLBACK_TIMEOUT, pooled.end_what_was_left_open()).await;
+                let state = &mut *pool.state.lock();
+                state.leased -= 1;
+                match ended {
+                    Ok(Ok(())) => pool.put(state, pooled, Instant::now()),
+                    _ => pool.retire(pooled, false, "it did not roll back"),
+                }
+            });
+        }
     }
 
     /// Closes a backend. Its slot is free once the server process has gone.

@@ -73,6 +73,8 @@ impl<Note> Ledger<Note> {
     /// Records an ErrorResponse. Returns the entry that failed and those that the server will now skip.
     pub fn fail(&mut self) -> Vec<(Ask, Note)> {
         if !self.owed.front().is_some_and(|(ask, _)| ask.is_extended()) {
+            // A time limit can go off at a Flush.
+            self.skipping |= self.owed.is_empty() && self.unsynced;
             return Vec::new();
         }
         let sync = self.owed.iter().position(|(ask, _)| *ask == Ask::Sync);

@@ -85,8 +85,9 @@ pub struct Keys {
 impl Keys {
     /// Slow by design.
     pub fn derive(password: &str, salt: Salt) -> Self {
-        // PostgreSQL, too, uses the password as it is when SASLprep rejects it.
-        let password = stringprep::saslprep(password).unwrap_or(password.into());
+        // PostgreSQL, too, uses a password as it is when SASLprep rejects it, and checks it before normalising.
+        let is_assigned = !password.chars().any(stringprep::tables::unassigned_code_point);
+        let password = stringprep::saslprep(password).ok().filter(|_| is_assigned).unwrap_or(password.into());
         let salted = pbkdf2::pbkdf2_hmac_array::<Sha256, 32>(password.as_bytes(), &salt.bytes, salt.iterations);
         let (client_key, server_key) = (hmac(&salted, b"Client Key"), hmac(&salted, b"Server Key"));
         Self { verifier: Verifier { salt, stored_key: Sha256::digest(client_key).into(), server_key }, client_key }

@@ -1,5 +1,6 @@
 //! A client's state as a value: everything that must follow it from one backend to the next.
 
+mod login;
 mod mailbox;
 mod presence;
 mod sequences;
@@ -10,6 +11,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
+pub use login::OF_ONE_TRANSACTION;
 pub use mailbox::{Mailbox, Signals};
 pub use sequences::Sequences;
 pub use settings::{Settings, assignment, is_plain_application_name};

@@ -6,7 +6,7 @@ use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use crate::sql::{Effects, quote};
+use crate::sql::{Effects, parse_duration, quote};
 
 /// In the order that they must be set. RESET ALL leaves them alone.
 const IDENTITY: [&str; 2] = ["session_authorization", "role"];
@@ -67,8 +67,8 @@ impl Settings {
         let value = |name: &str| entries.get(name).and_then(Option::as_deref);
         let [statement_timeout, idle_session_timeout] = ["statement_timeout", "idle_session_timeout"].map(|name| {
             let text = String::from_utf8_lossy(value(name)?);
-            let timeout = text.trim().parse().map(Duration::from_millis).or_else(|_| humantime::parse_duration(&text));
-            timeout.ok().filter(|timeout| !timeout.is_zero() && timeout.as_secs() < u32::MAX.into())
+            let timeout = text.trim().parse().map(Duration::from_millis).ok().or_else(|| parse_duration(&text));
+            timeout.filter(|timeout| !timeout.is_zero() && timeout.as_secs() < u32::MAX.into())
         });
         let anonymous = value(APPLICATION_NAME).filter(|name| is_plain_application_name(name)).map(|_| {
             let mut entries = entries.clone();

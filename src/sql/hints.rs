@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use memchr::memmem;
 
+use super::duration::parse_duration;
 use super::lexer::{Dialect, Lexer};
 use super::shape::{Shape, Shapes};
 
@@ -61,10 +62,9 @@ impl Hints {
 
     fn add(&mut self, word: &str) {
         let word = word.to_ascii_lowercase();
-        let duration = |text| humantime::parse_duration(text).ok();
         match word.split_once('=').unwrap_or_default() {
-            ("ttl", value) if duration(value).is_some() => self.ttl = duration(value),
-            ("stale", value) if duration(value).is_some() => self.stale = duration(value),
+            ("ttl", value) if parse_duration(value).is_some() => self.ttl = parse_duration(value),
+            ("stale", value) if parse_duration(value).is_some() => self.stale = parse_duration(value),
             ("class", name) => self.class = Some(name.into()),
             ("cache", "drop") => self.drops_cache = true,
             ("via", "pgsluice") => self.is_relayed = true,

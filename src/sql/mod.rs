@@ -3,6 +3,7 @@
 //! This is a lexer and some patterns, not a parser. Where the patterns do not reach, a statement is opaque.
 
 mod command;
+mod duration;
 mod hints;
 mod lexer;
 mod pace;
@@ -13,6 +14,7 @@ mod shape;
 mod verdict;
 
 pub use command::{Action, Command, Kind, Lone, Operand};
+pub use duration::parse_duration;
 pub use hints::Pattern;
 pub use lexer::{Dialect, Lexer, Token};
 pub use rewrite::{Edits, Shifts};

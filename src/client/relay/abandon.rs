@@ -67,6 +67,7 @@ impl Relay<'_> {
         if self.footprint.has(Effects::TAINTS) {
             self.spoiled = Some("it holds state that cannot be reset");
         } else if self.keeps_backend() || self.has_unsettled_business() {
+            self.lease.backend.has_temporary_schema |= self.keeps_backend() || self.footprint.has(Effects::OPAQUE);
             self.lease.backend.discard_all().await?;
             self.footprint.needs_scrub = false;
         }

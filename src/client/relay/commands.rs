@@ -61,6 +61,7 @@ impl Relay<'_> {
     #[inline]
     pub(super) fn query(&mut self, message: Incoming) -> Result<Forwarded, Exit> {
         let text = frontend::query_text(message.body())?;
+        debug_assert!(text != b"SELECT 'pgsluice: panic'", "a debug build panics on request, to test what follows");
         let sql = match self.opening.take() {
             Some(opening) => opening.sql,
             None => self.client.pool.site.shapes.analyse(text, self.client.session.dialect()),
@@ -129,9 +130,12 @@ impl Relay<'_> {
             let Some(ready) = ready else { return Ok(self.hold()) };
             progress = ready;
         }
-        let must_hold = progress.is_some()
-            || statement
-                .is_some_and(|statement| statement.text.sql.effects.intersects(Effects::COPIES_IN | Effects::LISTENS));
+        // An EXECUTE may stand for a COPY.
+        let may_copy_or_listen = |sql: &Sql| {
+            sql.effects.intersects(Effects::COPIES_IN | Effects::LISTENS)
+                || sql.details.as_ref().is_some_and(|details| !details.executes.is_empty())
+        };
+        let must_hold = progress.is_some() || statement.is_some_and(|known| may_copy_or_listen(&known.text.sql));
         self.flow.has_run = true;
         self.footprint.has_committed = std::mem::take(&mut self.flow.has_bound_commit) && portal.is_empty();
         self.out().extend_from_slice(message.bytes);

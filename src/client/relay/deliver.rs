@@ -125,7 +125,7 @@ impl Relay<'_> {
             _ => {}
         }
         if matches!(tag, backend::COMMAND_COMPLETE | backend::READY) {
-            self.flow.answered = self.flow.answered.wrapping_add(1);
+            (self.flow.answered, self.predecessor) = (self.flow.answered.wrapping_add(1), None);
             self.doubt_success()?;
         }
         let is_query = matches!(self.ledger.front(), Some((Ask::Query, _)));
@@ -262,7 +262,9 @@ impl Relay<'_> {
         {
             self.client.wire.output.push(known.parameters());
         }
-        match failed.first_mut().map(|(_, note)| &mut note.sequel) {
+        // The preamble has failed too if it was skipped.
+        let preamble = failed.iter().position(|(_, note)| matches!(note.sequel, Sequel::Preamble { .. }));
+        match failed.get_mut(preamble.unwrap_or(0)).map(|(_, note)| &mut note.sequel) {
             Some(Sequel::Preamble { .. }) if !error.is(code::CANCELLED) => {
                 let error = error.with(b'W', "pgsluice could not restore this session's settings");
                 return Err(Exit::Fatal(error.into_fatal()));

@@ -19,7 +19,7 @@ pub struct Footprint {
     /// Of the statements since the backend was last settled.
     pub verdict: Verdict,
     /// When the first of them was judged.
-    judged: Option<Instant>,
+    pub judged: Option<Instant>,
     /// Names whose meaning was not at hand.
     unresolved: Vec<Name>,
     /// The shapes that may have advanced sequences, or whose verdict is not yet known.

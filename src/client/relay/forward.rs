@@ -38,6 +38,9 @@ impl Relay<'_> {
             return Ok(None);
         }
         self.client.discard_input(0);
+        if let Some(pause) = self.offer_handover()? {
+            return Ok(Some(pause));
+        }
         let mut input = std::mem::take(&mut self.client.wire.input);
         let pause = self.forward_from(&mut input);
         if self.footprint.has(Effects::SEQUENCES) && input.is_empty() && self.harvesting.is_none() {
@@ -126,7 +129,7 @@ impl Relay<'_> {
 
     fn forward_message(&mut self, message: Incoming, is_last: bool) -> Result<Forwarded, Exit> {
         match message.tag {
-            frontend::TERMINATE if self.ledger.is_empty() => return Err(Exit::Terminated),
+            frontend::TERMINATE if self.ledger.is_empty() || self.flow.is_copying_in => return Err(Exit::Terminated),
             frontend::TERMINATE => return Ok(self.hold()),
             frontend::COPY_DATA | frontend::COPY_DONE | frontend::COPY_FAIL => {
                 self.flow.is_copying_in = message.tag == frontend::COPY_DATA;
@@ -317,6 +320,10 @@ impl Relay<'_> {
             _ => None,
         };
         let statements = script.len() + usize::from(begin.is_some());
+        if let Some(predecessor) = self.lease.left_open.take() {
+            self.predecessor = Some(predecessor);
+            self.send_inherited_rollback(statements == 0);
+        }
         for (index, sql) in
             script.iter().map(String::as_bytes).chain(begin.iter().map(|begin| &*begin.text)).enumerate()
         {
@@ -343,6 +350,7 @@ impl Relay<'_> {
 
     /// What cannot ride in the same write as the client's request.
     pub(super) async fn round_trip_first(&mut self) -> Result<(), Exit> {
+        self.lease.end_what_was_left_open().await?;
         let mut script = Vec::new();
         if self.has_impatient_stranger() || self.lease.backend.applied.as_ref() != Some(&self.client.session.settings) {
             script = self.client.session.settings.replay(self.lease.backend.applied.as_ref());

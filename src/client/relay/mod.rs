@@ -12,6 +12,7 @@ mod commands;
 mod deliver;
 mod footprint;
 mod forward;
+mod handover;
 mod harvest;
 mod note;
 mod prepare;
@@ -25,6 +26,7 @@ use std::time::Instant;
 use commands::Consulted;
 use footprint::Footprint;
 use note::Note;
+use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
 use super::limits::Activity;
@@ -56,6 +58,8 @@ pub struct Relay<'a> {
     harvesting: Option<Box<harvest::Harvesting>>,
     /// Until it finishes, a cancel could still hit whatever is sent next.
     cancelling: Option<JoinHandle<std::io::Result<()>>>,
+    /// The last client, which hears that its ROLLBACK has run when this is dropped.
+    predecessor: Option<oneshot::Sender<()>>,
     /// Why the backend cannot be handed on.
     spoiled: Option<&'static str>,
     /// Its connection has failed, or is in an unknown state.
@@ -107,6 +111,8 @@ struct Flow {
     /// The backend has yet to be given the client's settings.
     needs_preamble: bool,
     preamble: Preamble,
+    /// The first statement is a read that is usually quick.
+    starts_quickly: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -122,6 +128,8 @@ enum Preamble {
 enum Pause {
     /// Or it will be, once the harvest is in.
     AtRest,
+    /// What is left of the transaction is for the backend's next holder to end.
+    Handover,
     /// The next statement cannot be sent before some questions are answered.
     Consult(Sql, Option<SignalCall>),
 }
@@ -136,12 +144,13 @@ impl<'a> Relay<'a> {
         lease.serve_client(client.mailbox.key.pid);
         let mut relay = Self {
             client,
-            lease: lease.begin().map_err(Failure::from)?,
+            lease: lease.take_over().map_err(Failure::from)?,
             ledger: Ledger::default(),
             status: Status::Idle,
             flow: Flow {
                 needs_preamble: true,
                 has_tried_cache: opening.as_ref().is_some_and(|opening| opening.runs),
+                starts_quickly: opening.as_ref().is_some_and(|opening| opening.sql.shape.pace.is_quick()),
                 ..Flow::default()
             },
             footprint: Footprint::default(),
@@ -151,19 +160,20 @@ impl<'a> Relay<'a> {
             consulted: None,
             harvesting: None,
             cancelling: None,
+            predecessor: None,
             spoiled: None,
             is_broken: false,
         };
         match relay.relay().await {
-            Ok(()) => {
-                relay.release();
-                Ok(())
-            }
-            Err(exit) => Err(Box::pin(relay.abandon(exit)).await),
+            Ok(Pause::Handover) => relay.hand_over().await,
+            Ok(_) => relay.release(),
+            Err(exit) => return Err(Box::pin(relay.abandon(exit)).await),
         }
+        Ok(())
     }
 
-    async fn relay(&mut self) -> Result<(), Exit> {
+    /// Returns the pause at which the client no longer needs the backend.
+    async fn relay(&mut self) -> Result<Pause, Exit> {
         if self.needs_round_trip_first() {
             Box::pin(self.round_trip_first()).await.inspect_err(|_| self.is_broken = true)?;
         }
@@ -173,6 +183,7 @@ impl<'a> Relay<'a> {
         loop {
             match poll_fn(|cx| self.poll(cx)).await? {
                 Pause::Consult(sql, signal) => Box::pin(self.consult(sql, signal)).await,
+                Pause::Handover => return Ok(Pause::Handover),
                 Pause::AtRest => {
                     if self.harvesting.is_some() {
                         Box::pin(self.finish_harvest()).await?;
@@ -183,7 +194,7 @@ impl<'a> Relay<'a> {
                     }
                     self.note_writes();
                     if !self.keeps_backend() {
-                        return Ok(());
+                        return Ok(Pause::AtRest);
                     }
                     self.lease.keep_for(self.pin.as_ref().and_then(Pin::reason));
                     self.rest();
@@ -321,7 +332,9 @@ impl<'a> Relay<'a> {
         if self.footprint.needs_scrub {
             backend.applied = None;
         }
-        match self.spoiled {
+        // Under the next client's encoding, the server could refuse to close it.
+        let has_foreign_name = backend.statements.borrowed.keys().any(|name| !name.is_ascii());
+        match self.spoiled.or(has_foreign_name.then_some("it has a statement whose name is not ASCII")) {
             Some(reason) => self.lease.discard(reason),
             None => self.lease.release(),
         }

@@ -12,6 +12,8 @@ use super::note::{Closing, Describing, Note, Sequel};
 use crate::backend::{SlotKey, SlotName};
 use crate::client::{Exit, Incoming};
 use crate::config::Mode;
+use crate::pool::PinReason;
+use crate::protocol::frame::Fields;
 use crate::protocol::frontend::{self, Bind, NO_TYPES, Parse, Target};
 use crate::protocol::{Ask, Description, PgError, code};
 use crate::session::{Origin, Prepared};
@@ -135,7 +137,9 @@ impl Relay<'_> {
         );
         let sequel = match (place, statement) {
             (Place::Slot(name), Some(statement)) => {
-                Bind { statement: name.bytes(), ..bind }.write_start(self.out(), message.unread());
+                // A long name may have been cut inside a character.
+                let portal = Fields(message.body()).text()?;
+                Bind { portal, statement: name.bytes(), ..bind }.write_start(self.out(), message.unread());
                 Sequel::InSlot(name, statement)
             }
             _ => {
@@ -200,6 +204,9 @@ impl Relay<'_> {
             }
             Target { name, .. } => {
                 self.portals.retain(|portal| *portal.0 != *name);
+                if self.pin.as_ref().is_some_and(|pin| pin.reason() == Some(PinReason::HeldCursor)) {
+                    self.footprint.verdict.effects |= Effects::HOLDINGS;
+                }
                 Sequel::None
             }
         };

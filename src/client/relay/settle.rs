@@ -13,7 +13,7 @@ use crate::client::Exit;
 use crate::config::Mode;
 use crate::pool::{PinReason, SetOutcome};
 use crate::protocol::frame::Message;
-use crate::session::{Sequences, Settings, Signals, assignment};
+use crate::session::{OF_ONE_TRANSACTION, Sequences, Settings, Signals, assignment};
 use crate::sql::{Effects, Lone, quote};
 
 /// The client's `search_path` is in force, so nothing here is left to it.
@@ -137,6 +137,7 @@ impl Relay<'_> {
         outcome.notices.iter().for_each(|notice| self.client.session.sequences.record_notice(notice));
         let listens = inquiry.channels && self.carry_channels(&outcome).await?;
         self.update_pin(&inquiry, &outcome, listens);
+        self.lease.backend.has_temporary_schema |= rows(&outcome, "schema").count() > 0;
         self.lease.backend.has_notified |= self.footprint.has(Effects::NOTIFIES | Effects::OPAQUE);
         if !self.client.session.channels.is_empty() {
             self.claim_notifications().await;
@@ -270,6 +271,7 @@ impl Relay<'_> {
                     source.replace(" = ", &format!(" {EQUALS} "))
                 ));
             }
+            add("SELECT 'schema' WHERE pg_catalog.pg_my_temp_schema() OPERATOR(pg_catalog.<>) 0");
             let is_ours = format!("pg_catalog.starts_with(name, '{}')", SlotName::prefix());
             add(&format!(
                 "SELECT 'slots', pg_catalog.count(*) FROM pg_catalog.pg_prepared_statement() WHERE {is_ours}"
@@ -312,9 +314,7 @@ impl Relay<'_> {
             let is_scanned = scanned.iter().any(|row| row[0] == name) && !is_named_only(name);
             (!is_scanned).then_some((name, Some(value).filter(|_| !is_default)))
         });
-        let is_carried = |name: &str| {
-            !["transaction_isolation", "transaction_read_only", "transaction_deferrable", "seed"].contains(&name)
-        };
+        let is_carried = |name: &str| !OF_ONE_TRANSACTION.contains(&name) && name != "seed";
         // A replay leaves out a value that the backend has already, perhaps by default.
         let session = &self.client.session;
         let is_set = |[name, source, value]: &[String; 3]| {

@@ -104,7 +104,7 @@ impl Runner {
     }
 
     async fn prepare(lease: Lease, settings: &Settings, max_reply: usize, is_name_read: bool) -> Option<Self> {
-        let mut lease = lease.begin().ok()?;
+        let mut lease = lease.begin().await.ok()?;
         let backend = &mut lease.backend;
         let differs = backend.applied.as_ref() != Some(settings);
         let is_misnamed = differs
