@@ -36,7 +36,7 @@ fn filled(text: String) -> Option<String> {
     Some(text).filter(|text| !text.is_empty())
 }
 
-fn invalid(cause: impl std::fmt::Display) -> String {
+fn invalid(cause: &str) -> String {
     format!("the URL is not valid: {cause} (write / ? # in a password as %2F %3F %23)")
 }
 
@@ -62,11 +62,12 @@ impl Value for Url {
         if !matches!(&*scheme, "postgres" | "postgresql") {
             return Err("the URL must start with postgres://".into());
         }
-        // A list of hosts, or none, is libpq's addition to the syntax of URLs, so they are read apart.
+        // Libraries do not read libpq's lists of hosts, and they normalise a database's name as a path.
         let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
         let (credentials, hosts) = authority.rsplit_once('@').unwrap_or(("", authority));
-        let url = url::Url::parse(&format!("postgres://{credentials}@host{tail}")).map_err(invalid)?;
-        if url.fragment().is_some() || (credentials.is_empty() && url.path().contains('@')) {
+        let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
+        let (path, query) = tail.split_once('?').unwrap_or((tail, ""));
+        if tail.contains('#') || (credentials.is_empty() && path.contains('@')) {
             return Err(invalid("it has a stray # or @"));
         }
         let hosts = if hosts.is_empty() || hosts.starts_with(':') { format!("localhost{hosts}") } else { hosts.into() };
@@ -75,12 +76,12 @@ impl Value for Url {
         };
         let mut parsed = Self {
             hosts: hosts.split(',').map(host).collect::<Result<_, _>>()?,
-            dbname: filled(decoded(url.path().trim_start_matches('/'))?),
-            user: filled(decoded(url.username())?),
-            password: filled(decoded(url.password().unwrap_or_default())?).map(Password::Plain),
+            dbname: filled(decoded(path.trim_start_matches('/'))?),
+            user: filled(decoded(user)?),
+            password: filled(decoded(password)?).map(Password::Plain),
             ..Self::default()
         };
-        let pairs = url.query().unwrap_or_default().split('&').filter(|pair| !pair.is_empty());
+        let pairs = query.split('&').filter(|pair| !pair.is_empty());
         // A piece with no = may be the rest of a password that has an & in it.
         let pairs = pairs.map(|pair| pair.split_once('=').ok_or_else(|| invalid("a parameter has no =")));
         let mut pairs: Vec<_> = pairs.collect::<Result<_, _>>()?;
