@@ -12,9 +12,9 @@ use metrics::gauge;
 use parking_lot::Mutex;
 
 use super::budget::Budget;
+use super::errand::{Connection, Errand, Slot};
 use super::link::Link;
 use super::place::Purpose;
-use super::service::{Connection, Errand, Slot};
 use super::shares::{Claim, GRACE, Roll, Shares};
 use crate::backend::{Failure, Login};
 
@@ -207,12 +207,10 @@ impl Fleet {
 
     async fn knock(&self, link: &Link, login: &Arc<Login>) -> Result<Connection, Failure> {
         link.host.pace_connect(0).await;
-        let mut place = link.place(Purpose::Service, self.budget.take());
+        let place = link.place(Purpose::Service, self.budget.take());
         let name = self.name().unwrap_or_default();
         let parameters = [("application_name", name.as_bytes()), ("idle_session_timeout", SILENCE_LIMIT)];
-        let backend = link.connect(&mut place, login, &parameters).await;
-        let backend = backend.inspect_err(|failure| link.note_refusal(login, failure))?;
-        Ok(Connection { backend, login: login.clone(), used: Instant::now(), place })
+        Connection::open(link, place, login, &parameters).await
     }
 
     /// Returns whether it has a larger share to bid for.

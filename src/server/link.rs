@@ -26,9 +26,9 @@ pub struct Link {
     pub checkers: Checkers,
     /// Calls for a check now.
     pub wake: Arc<Notify>,
-    pub is_wanted: AtomicBool,
+    is_wanted: AtomicBool,
     /// Work has gone elsewhere. A primary that is only late is not wanted, but not given up either.
-    pub is_given_up: AtomicBool,
+    is_given_up: AtomicBool,
     /// As it last reported on any service connection.
     is_standby: AtomicBool,
     changed_at: Mutex<Instant>,
@@ -53,6 +53,17 @@ impl Link {
     #[inline]
     pub fn is_wanted(&self) -> bool {
         self.is_wanted.load(Relaxed)
+    }
+
+    pub fn is_given_up(&self) -> bool {
+        self.is_given_up.load(Relaxed)
+    }
+
+    pub fn set_use(&self, is_wanted: bool, is_given_up: bool) {
+        self.is_wanted.store(is_wanted, Relaxed);
+        if self.is_given_up.swap(is_given_up, Relaxed) != is_given_up {
+            self.note_change();
+        }
     }
 
     pub fn is_standby(&self) -> bool {
@@ -114,14 +125,14 @@ impl Link {
     /// Fails once the host is given up, so that nothing goes on waiting for it.
     pub async fn while_wanted<T>(&self, work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
         let given_up = async {
-            while !self.is_given_up.load(Relaxed) {
+            while !self.is_given_up() {
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
         };
         tokio::select! {
             biased;
             () = given_up => {}
-            done = work => if !self.is_given_up.load(Relaxed) { return done },
+            done = work => if !self.is_given_up() { return done },
         }
         Err(io::Error::other(format!("{} is no longer in use", self.host.address)).into())
     }

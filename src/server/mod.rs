@@ -8,7 +8,9 @@ mod budget;
 mod calls;
 mod checkers;
 mod choice;
+mod errand;
 mod fleet;
+mod health;
 mod host;
 mod lag;
 mod link;
@@ -110,7 +112,7 @@ impl Server {
     #[inline]
     pub fn share(&self, now: Instant) -> Result<f64, Trouble> {
         match &self.steering {
-            None => self.links[0].host.share(now),
+            None => self.links[0].host.health.share(now),
             Some(steering) => steering.share(&self.links, now),
         }
     }
@@ -123,12 +125,12 @@ impl Server {
 
     /// False while the server is down, silent, or behind an open breaker.
     pub fn is_available(&self) -> bool {
-        self.wanted().any(|link| link.host.is_answering() && !link.host.is_tripped())
+        self.wanted().any(|link| link.host.health.is_available())
     }
 
     /// False while the server is down or silent.
     pub fn is_answering(&self) -> bool {
-        self.wanted().any(|link| link.host.is_answering())
+        self.wanted().any(|link| link.host.health.is_answering())
     }
 
     /// What the server said before this may be untrue: it has been promoted, restarted or replaced since.
@@ -193,7 +195,7 @@ impl Server {
     pub fn try_place(&self) -> Option<Place> {
         let mut links: Vec<_> = self.wanted().collect();
         links.sort_by_cached_key(|link| {
-            (link.host.has_just_failed_a_connect(), link.host.calls.load() + link.tethers.places())
+            (link.host.health.has_just_failed_a_connect(), link.host.calls.load() + link.tethers.places())
         });
         links.into_iter().find_map(|link| Some(link.place(Purpose::Backend, link.budget().try_take()?)))
     }
@@ -212,7 +214,8 @@ impl Server {
     /// Waits until a connect may be tried in this place. Failures on another host do not count against it.
     pub async fn pace(&self, place: &Place, failures: u32) {
         let link = &self.links[place.host];
-        let failures = if self.steering.is_none() || link.host.has_just_failed_a_connect() { failures } else { 0 };
+        let failures =
+            if self.steering.is_none() || link.host.health.has_just_failed_a_connect() { failures } else { 0 };
         _ = link.while_wanted(link.host.pace_connect(failures).map(Ok)).await;
     }
 

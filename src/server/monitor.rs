@@ -54,7 +54,7 @@ fn tick(server: &Server, now: Instant) {
     server.steering.iter().for_each(|steering| steering.tick(&server.links, now));
     for link in &server.links {
         let least = if server.steering.is_some() { LEAST_MUTE } else { MUTE_ALONE };
-        if link.host.mute_for(now) >= link.host.config.breaker.trip_after.max(least)
+        if link.host.health.mute_for(now) >= link.host.config.breaker.trip_after.max(least)
             && let cut @ 1.. = link.tethers.cut("its host has stopped answering")
         {
             tracing::warn!(server = %link.host.name, cut, "gave up the connections to a host that says nothing");
@@ -70,7 +70,7 @@ async fn follow_name(server: Weak<Server>, host: usize) {
             && let Ok(addresses) = link.host.address.resolve().await
             && !addresses.is_empty()
             // What is under way may finish, unless the old address has fallen silent.
-            && let moved @ 1.. = link.tethers.keep_only(&addresses, link.host.is_absent())
+            && let moved @ 1.. = link.tethers.keep_only(&addresses, link.host.health.is_absent())
         {
             tracing::info!(server = %link.host.name, ?addresses, moved, "the host's name has new addresses");
             link.note_change();
@@ -118,7 +118,6 @@ impl Checks {
 
     /// False if the next check is a retry.
     async fn check(&mut self, server: &Server, link: &Link) -> bool {
-        let is_available = || link.host.is_answering() && !link.host.is_tripped();
         if server.is_busy.swap(false, Relaxed) {
             self.last_work = Some(Instant::now());
         }
@@ -127,12 +126,13 @@ impl Checks {
         }
         let quiet_after = if link.is_standby() { STANDBY_QUIET_AFTER } else { QUIET_AFTER };
         let is_always_asked = server.is_always_asked(link);
-        let is_wanted =
-            is_always_asked || !is_available() || self.last_work.is_some_and(|at| at.elapsed() < quiet_after);
+        let is_wanted = is_always_asked
+            || !link.host.health.is_available()
+            || self.last_work.is_some_and(|at| at.elapsed() < quiet_after);
         match link.checkers.latest(is_always_asked) {
             Some((service, login)) if is_wanted => {
                 link.host.fleet.await_start().await;
-                let patience = if link.host.is_absent() { PROBE_TIMEOUT } else { CHECK_TIMEOUT };
+                let patience = if link.host.health.is_absent() { PROBE_TIMEOUT } else { CHECK_TIMEOUT };
                 let asked = timeout(patience, self.ask(&service, link, &login)).await.map_err(Failure::from).flatten();
                 if let Some(steering) = &server.steering {
                     steering.heard(&server.links, self.host, asked.as_ref().ok().copied().flatten());
@@ -147,10 +147,12 @@ impl Checks {
                 }
             }
             // With nobody to probe as, only clients' work can show that the server is back.
-            None if link.host.is_tripped() => link.host.change_breaker(|breaker| breaker.check_passed(Instant::now())),
+            None if link.host.health.is_tripped() => {
+                link.host.health.change_breaker(|breaker| breaker.check_passed(Instant::now()))
+            }
             _ => {}
         }
-        is_available()
+        link.host.health.is_available()
     }
 
     async fn ask(

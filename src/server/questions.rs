@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use super::choice::{Report, Role};
+use super::errand::Errand;
 use super::lag::Progress;
 use super::link::Link;
-use super::service::Errand;
 use crate::backend::Failure;
 
 const ONLY_CATALOG: &str = "SET LOCAL search_path = pg_catalog";

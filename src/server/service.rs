@@ -4,20 +4,18 @@
 //! service user, or as whichever pool's user last needed it, and closes when idle. In a fleet, the connection that
 //! holds the instance's claim does the errands that it can.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
-use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::timeout;
 
+use super::errand::{Connection, ERRAND_TIMEOUT, Errand, Slot};
 use super::link::Link;
 use super::place::Purpose;
 use super::{Place, Server};
-use crate::backend::{Backend, Failure, Login, Outcome};
+use crate::backend::{Backend, Failure, Login};
 
-const ERRAND_TIMEOUT: Duration = Duration::from_secs(5);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 /// In a fleet, a backend may be waiting for the seat.
 const IDLE_LOOK_IN_FLEET: Duration = Duration::from_millis(100);
@@ -31,44 +29,11 @@ pub enum Identity {
     FreshLogin,
 }
 
-pub(super) struct Connection {
-    pub backend: Backend,
-    pub login: Arc<Login>,
-    pub used: Instant,
-    pub place: Place,
-}
-
-pub(super) type Slot = Mutex<Option<Connection>>;
-
 pub struct Service {
     pub server: Arc<Server>,
     /// One for each host.
     slots: Vec<Slot>,
     own_login: ArcSwapOption<Login>,
-}
-
-/// The use of a service connection. Dropping it in mid-query closes the connection.
-pub struct Errand<'a> {
-    link: &'a Link,
-    slot: MutexGuard<'a, Option<Connection>>,
-    connection: Option<Connection>,
-    is_at_rest: bool,
-    /// It holds the claim on a fleet, and does not make way.
-    is_member: bool,
-    /// Clients wait for it, so it is broken off when its host goes out of use.
-    is_awaited: bool,
-}
-
-impl Connection {
-    pub fn is_usable(&mut self) -> bool {
-        self.place.retired().is_none() && self.backend.is_alive()
-    }
-
-    /// Its seat is free once the server process has gone.
-    pub async fn close(self, is_at_rest: bool) {
-        _ = timeout(ERRAND_TIMEOUT, self.backend.close(is_at_rest)).await;
-        drop(self.place);
-    }
 }
 
 impl Service {
@@ -142,7 +107,7 @@ impl Service {
         let mut freed = None;
         if let Some(unfit) = slot.take_if(is_unfit) {
             let closed = async { Ok(timeout(ERRAND_TIMEOUT, unfit.backend.close(true)).await?) };
-            link.host.observe(closed).await?;
+            link.host.health.observe(closed).await?;
             freed =
                 unfit.place.into_seat().filter(|seat| !seat.is_void()).map(|seat| link.place(Purpose::Service, seat));
         }
@@ -168,15 +133,12 @@ impl Service {
         login: &Arc<Login>,
     ) -> Result<Connection, Failure> {
         link.host.pace_connect(0).await;
-        let mut place = match place {
+        let place = match place {
             Some(place) => place,
             None => link.reserve(Purpose::Service).await?,
         };
         link.checkers.add(self, login);
-        let backend = link.connect(&mut place, login, &[]).await;
-        let backend = backend.inspect_err(|failure| link.note_refusal(login, failure))?;
-        link.note_role(&backend);
-        Ok(Connection { backend, login: login.clone(), used: Instant::now(), place })
+        Connection::open(link, place, login, &[]).await
     }
 
     /// A connection of its own for LISTEN, which stays for as long as it is needed.
@@ -196,7 +158,7 @@ impl Service {
     pub async fn vacate(&self, dbname: &str) {
         let vacate = async |(link, slot): (&Link, &Slot)| {
             link.checkers.vacate(self);
-            for slot in [slot, &link.host.fleet.slot].into_iter().filter(|_| link.host.is_answering()) {
+            for slot in [slot, &link.host.fleet.slot].into_iter().filter(|_| link.host.health.is_answering()) {
                 let mut slot = slot.lock().await;
                 if let Some(connection) = slot.take_if(|open| open.login.database == dbname) {
                     connection.close(true).await;
@@ -228,69 +190,5 @@ async fn close_when_idle(service: Weak<Service>) {
         }
         drop(service);
         tokio::time::sleep(pause).await;
-    }
-}
-
-impl<'a> Errand<'a> {
-    /// The slot must have a connection.
-    pub(super) fn new(link: &'a Link, mut slot: MutexGuard<'a, Option<Connection>>, is_member: bool) -> Self {
-        Self { link, connection: slot.take(), slot, is_at_rest: true, is_member, is_awaited: false }
-    }
-
-    pub fn backend(&mut self) -> &mut Backend {
-        &mut self.connection.as_mut().expect("an errand has a connection").backend
-    }
-
-    /// The query must be one that a healthy server answers within a second.
-    pub async fn run(&mut self, sql: &str) -> Result<Outcome, Failure> {
-        self.run_bound(sql, None).await
-    }
-
-    pub async fn run_bound(&mut self, sql: &str, parameter: Option<&str>) -> Result<Outcome, Failure> {
-        self.is_at_rest = false;
-        let (link, start, is_awaited) = (self.link, Instant::now(), self.is_awaited);
-        let exchange = async {
-            match parameter {
-                Some(parameter) => self.backend().run_bound(sql, parameter).await,
-                None => self.backend().run(sql).await,
-            }
-        };
-        let observed = link.host.observe(async { timeout(ERRAND_TIMEOUT, exchange).await? });
-        let outcome = if is_awaited { link.while_wanted(observed).await } else { observed.await }?;
-        // Where all statements are slow, only these show how near the server is.
-        link.host.calls.note_exchange(start.elapsed().as_micros() as u64);
-        link.note_role(self.backend());
-        self.is_at_rest = true;
-        Ok(outcome)
-    }
-
-    /// Takes the number of connections that the host allows to ordinary users.
-    pub fn learn_budget(&self, allowed: usize) {
-        self.link.budget().learn(allowed);
-    }
-
-    pub fn into_backend(mut self) -> Option<(Backend, Place)> {
-        let Connection { backend, login, mut place, .. } = self.connection.take()?;
-        let was_retired = place.retired().is_some();
-        place.become_backend();
-        (place.tie(&backend, &login).is_ok() && !self.link.is_given_up.load(Relaxed) && !was_retired)
-            .then_some((backend, place))
-    }
-
-    pub(super) async fn close(mut self) {
-        if let Some(connection) = self.connection.take() {
-            connection.close(self.is_at_rest).await;
-        }
-    }
-}
-
-impl Drop for Errand<'_> {
-    fn drop(&mut self) {
-        let Some(connection) = self.connection.take() else { return };
-        if self.is_at_rest && (self.is_member || !self.link.budget().has_too_many_services()) {
-            *self.slot = Some(Connection { used: Instant::now(), ..connection });
-        } else if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            runtime.spawn(connection.close(self.is_at_rest));
-        }
     }
 }

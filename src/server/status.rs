@@ -29,7 +29,7 @@ impl Server {
             let (report, lag) = self.steering.as_ref().map(|steering| steering.view(index)).unwrap_or_default();
             let is_primary = match &self.steering {
                 Some(_) => report.map(|report| report.is_primary()),
-                None => (link.host.is_answering() && !link.tethers.is_empty()).then(|| !link.is_standby()),
+                None => (link.host.health.is_answering() && !link.tethers.is_empty()).then(|| !link.is_standby()),
             };
             HostStatus {
                 name: link.host.name.clone(),
@@ -37,10 +37,10 @@ impl Server {
                 role: is_primary.map_or("unknown", |is_primary| if is_primary { "primary" } else { "standby" }),
                 timeline: report.map(|report| report.timeline),
                 lag,
-                is_up: link.host.is_answering(),
+                is_up: link.host.health.is_answering(),
                 is_in_use: link.is_wanted(),
-                breaker: link.host.breaker(Breaker::state),
-                forced_open: link.host.breaker(Breaker::forced_open),
+                breaker: link.host.health.breaker(Breaker::state),
+                forced_open: link.host.health.breaker(Breaker::forced_open),
                 connections: link.budget().used(),
                 budget: link.budget().limit(),
                 instances: link.host.fleet.instances(),
@@ -54,14 +54,14 @@ impl Server {
     pub fn force_breaker(&self, host: Option<&str>, is_open: Option<bool>) -> usize {
         let (now, hosts) = (Instant::now(), self.links.iter().map(|link| &link.host));
         let named = hosts.filter(|known| host.is_none_or(|host| host == known.name || host == known.fleet.address));
-        let count = named.inspect(|host| host.change_breaker(|breaker| breaker.force(is_open, now))).count();
+        let count = named.inspect(|host| host.health.change_breaker(|breaker| breaker.force(is_open, now))).count();
         self.steering.iter().for_each(|steering| steering.tick(&self.links, now));
         count
     }
 
     /// Forgets the failures of a planned outage, and asks the hosts afresh what they are.
     pub fn excuse(&self) {
-        self.links.iter().for_each(|link| link.host.excuse());
+        self.links.iter().for_each(|link| link.host.health.excuse());
         self.steering.iter().for_each(|steering| steering.start_afresh(&self.links));
         self.links.iter().for_each(|link| link.wake.notify_one());
     }

@@ -66,7 +66,7 @@ impl Steering {
     #[inline]
     pub fn share(&self, links: &[Link], now: Instant) -> Result<f64, Trouble> {
         let ramp = if self.is_steady.load(Relaxed) { 1.0 } else { self.unsteady_share(now)? };
-        let shares = links.iter().filter(|link| link.is_wanted()).map(|link| link.host.share(now));
+        let shares = links.iter().filter(|link| link.is_wanted()).map(|link| link.host.health.share(now));
         let best = shares.reduce(|a, b| if b.unwrap_or(-1.0) > a.unwrap_or(-1.0) { b } else { a });
         Ok(best.unwrap_or(Ok(0.0))?.min(ramp))
     }
@@ -129,11 +129,11 @@ impl Steering {
     }
 
     fn steer(&self, state: &mut State, links: &[Link], now: Instant) {
-        for (host, _) in links.iter().enumerate().filter(|(_, link)| link.host.is_absent()) {
+        for (host, _) in links.iter().enumerate().filter(|(_, link)| link.host.health.is_absent()) {
             state.choice.lost(host, now);
         }
         self.follow_primary(state, links, now);
-        let standings = state.choice.standings(|host| links[host].host.is_tripped(), now);
+        let standings = state.choice.standings(|host| links[host].host.health.is_tripped(), now);
         let in_use = standings.iter().filter(|standing| **standing == Standing::Wanted).count();
         state.lacking_since = (in_use == 0 && state.has_asked).then(|| state.lacking_since.unwrap_or(now));
         state.ramp_from.take_if(|from| now >= *from + RAMP);
@@ -169,13 +169,11 @@ impl Steering {
 
     fn apply(&self, link: &Link, standing: Standing) {
         let server = &link.host.name;
-        let was_wanted = link.is_wanted.swap(standing == Standing::Wanted, Relaxed);
+        let was_wanted = link.is_wanted();
         // The clients of a primary that is unheard are held, and its backends will do if it comes back.
         let is_awaited = standing == Standing::Unheard && self.target == Target::Primary;
         let is_given_up = standing != Standing::Wanted && !is_awaited;
-        if link.is_given_up.swap(is_given_up, Relaxed) != is_given_up {
-            link.note_change();
-        }
+        link.set_use(standing == Standing::Wanted, is_given_up);
         if was_wanted || standing == Standing::Wanted {
             tracing::info!(%server, target = %self.target, is_used = !was_wanted, "the hosts in use have changed");
         }
@@ -195,7 +193,7 @@ impl Steering {
 /// Moves a backend from the host that has most to one that has room and far fewer.
 fn rebalance(links: &[Link]) {
     let wanted = links.iter().filter(|link| link.is_wanted());
-    let open = wanted.clone().filter(|link| link.budget().has_room() && !link.host.has_just_failed_a_connect());
+    let open = wanted.clone().filter(|link| link.budget().has_room() && !link.host.health.has_just_failed_a_connect());
     if let Some(fullest) = wanted.max_by_key(|link| link.tethers.backends())
         && open.map(|link| link.tethers.backends()).min().is_some_and(|least| least + 1 < fullest.tethers.backends())
     {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 use super::Service;
-use super::service::{Errand, Slot};
+use super::errand::{Errand, Slot};
 use crate::backend::{Failure, Login};
 
 /// The letters `pgsl` and `warm`.
