@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 
-use crate::auth::Authenticator;
+use crate::auth::{Access, Authenticator};
 use crate::backend::{Backend, Failure, Login};
 use crate::client::Entrance;
 use crate::config::{Config, Database, Listen, Password};
@@ -19,7 +19,7 @@ const QUESTION: &str = "SELECT current_setting('server_version'), current_settin
 
 pub async fn run(config: &Config) -> anyhow::Result<()> {
     let entrance = Entrance::new(config)?;
-    let authenticator = Authenticator::new(Authenticator::prepare(config).map_err(anyhow::Error::msg)?);
+    let authenticator = Authenticator::new(Access::read(config).map_err(anyhow::Error::msg)?);
     let sockets = config.listen.iter().filter_map(|address| match address {
         Listen::Unix(folder) => Some(&**folder),
         Listen::Tcp(_) => None,

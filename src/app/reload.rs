@@ -10,7 +10,7 @@ use tokio::task::spawn_blocking;
 
 use super::{descriptors, logging, supervisor};
 use crate::admin::console::{Change, ChangeRequest};
-use crate::auth::{Access, Authenticator};
+use crate::auth::Access;
 use crate::client::{Entrance, Frontend};
 use crate::config::Config;
 
@@ -28,10 +28,10 @@ pub async fn serve(frontend: Arc<Frontend>, mut hang_up: Signal, mut requests: m
             Some((change, answer)) = requests.recv() => (change, Some(answer)),
         };
         let is_reload = matches!(change, Change::Reload);
-        let reloading = supervisor::reloading();
+        supervisor::reloading();
         let outcome = apply(&frontend, change).await.map_err(|cause| format!("{cause:#}"));
         let outcome = outcome.map(|()| restart_warning(&at_start, &frontend.config()));
-        drop(reloading);
+        supervisor::reloaded();
         if is_reload {
             is_current.set(u8::from(outcome.is_ok()));
             counter!("pgsluice_reloads_total", "outcome" => if outcome.is_ok() { "ok" } else { "failed" }).increment(1);
@@ -41,7 +41,9 @@ pub async fn serve(frontend: Arc<Frontend>, mut hang_up: Signal, mut requests: m
             Ok(None) => tracing::info!("new settings are in force"),
             Err(cause) => tracing::error!(cause, "the running settings stay in force"),
         }
-        answer.into_iter().zip([outcome]).for_each(|(answer, outcome)| _ = answer.send(outcome));
+        if let Some(answer) = answer {
+            _ = answer.send(outcome);
+        }
     }
 }
 
@@ -57,7 +59,7 @@ fn prepare(running: &Config, change: Change) -> anyhow::Result<(Arc<Config>, Ent
         Change::Set { key, value } => (running.with(&key, &value)?, false),
     };
     // A SET of something else must not put a half-edited file of rules in force.
-    let access = (is_reload || Access::differs(running, &config)).then(|| Authenticator::prepare(&config));
+    let access = (is_reload || Access::differs(running, &config)).then(|| Access::read(&config));
     let (entrance, access) = (Entrance::new(&config)?, access.transpose().map_err(anyhow::Error::msg)?);
     // The last thing that can fail, since it takes effect.
     logging::apply(&config.log)?;
@@ -72,7 +74,7 @@ async fn apply(frontend: &Arc<Frontend>, change: Change) -> anyhow::Result<()> {
     let limits = descriptors::client_limits(&config);
     frontend.entrance.store(Arc::new(entrance));
     access.into_iter().for_each(|access| frontend.authenticator.install(access));
-    frontend.reload(config.clone(), limits.clients, limits.connections);
-    super::serve::open_minimum_pools(&config, frontend);
+    frontend.reload(config, limits.clients, limits.connections);
+    super::warm::open_minimum_pools(frontend);
     Ok(())
 }

@@ -15,7 +15,7 @@ use super::shutdown::{Manner, Shutdown, drain};
 use super::supervisor::{self, PidFile};
 use crate::admin;
 use crate::admission::Bucket;
-use crate::auth::Authenticator;
+use crate::auth::Access;
 use crate::client::{Entrance, Frontend};
 use crate::config::Config;
 use crate::net::{Listener, Threads, bind_tcp};
@@ -37,7 +37,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     let most = config.threads.0.map_or(usize::MAX, usize::from);
     let fewest = config.min_threads.get().min(most);
     let threads = Threads::start(fewest, most.min(cores).max(fewest))?;
-    let access = Authenticator::prepare(&config).map_err(anyhow::Error::msg)?;
+    let access = Access::read(&config).map_err(anyhow::Error::msg)?;
     let frontend = Arc::new(Frontend::new(
         config.clone(),
         Entrance::new(&config)?,
@@ -146,18 +146,6 @@ async fn accept(listener: &Listener, frontend: &Arc<Frontend>) {
         // In a storm, established clients go between newcomers.
         if turn == 0 {
             tokio::task::yield_now().await;
-        }
-    }
-}
-
-pub(super) fn open_minimum_pools(config: &Config, frontend: &Frontend) {
-    for (name, entry) in config.named_databases() {
-        let users = frontend.authenticator.server_users(config, name);
-        for user in users.iter().filter(|user| config.pool_of(entry, user).min > 0) {
-            let secret = frontend.authenticator.secret(config, name, user);
-            secret
-                .and_then(|secret| frontend.pools.get(name, user, secret))
-                .inspect(|pool| frontend.appoint_service_user(pool));
         }
     }
 }

@@ -27,22 +27,16 @@ pub fn stopping() {
     notify(&[NotifyState::Stopping]);
 }
 
-/// Announces readiness again when it is dropped.
-pub struct Reloading(());
-
-pub fn reloading() -> Reloading {
+pub fn reloading() {
     if IS_RUNNING.load(Relaxed) {
         let states = [Some(NotifyState::Reloading), NotifyState::monotonic_usec_now().ok()];
         notify(&states.into_iter().flatten().collect::<Vec<_>>());
     }
-    Reloading(())
 }
 
-impl Drop for Reloading {
-    fn drop(&mut self) {
-        if IS_RUNNING.load(Relaxed) {
-            ready();
-        }
+pub fn reloaded() {
+    if IS_RUNNING.load(Relaxed) {
+        notify(&[NotifyState::Ready]);
     }
 }
 

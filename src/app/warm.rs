@@ -13,7 +13,7 @@ use crate::backend::Login;
 use crate::cache::Wanted;
 use crate::client::Frontend;
 use crate::config::{Config, Database, Target, WarmStatement};
-use crate::pool::Read;
+use crate::pool::{Pool, Read};
 use crate::server::Turn;
 use crate::session::Settings;
 use crate::sql::Dialect;
@@ -32,7 +32,7 @@ pub async fn warm_up(frontend: &Frontend) {
         tracing::warn!("waited too long for another instance to warm up");
         None
     });
-    super::serve::open_minimum_pools(&frontend.config(), frontend);
+    open_minimum_pools(frontend);
     let opened = async {
         while frontend.pools.all().iter().any(|pool| pool.is_opening_minimum()) {
             sleep(Duration::from_millis(10)).await;
@@ -52,6 +52,27 @@ pub async fn warm_up(frontend: &Frontend) {
     }
 }
 
+pub fn open_minimum_pools(frontend: &Frontend) {
+    for (database, user) in with_minimum(frontend, &frontend.config()) {
+        if let Some(pool) = pool(frontend, database, &user) {
+            frontend.appoint_service_user(&pool);
+        }
+    }
+}
+
+/// The database and user of each pool that has a `pool.min`.
+fn with_minimum<'a>(frontend: &Frontend, config: &'a Config) -> impl Iterator<Item = (&'a String, String)> {
+    config.named_databases().flat_map(move |(name, entry)| {
+        let users = frontend.authenticator.server_users(config, name).into_iter();
+        users.filter(move |user| config.pool_of(entry, user).min > 0).map(move |user| (name, user))
+    })
+}
+
+/// `None` unless the user's secret is known without a client.
+fn pool(frontend: &Frontend, database: &str, user: &str) -> Option<Arc<Pool>> {
+    frontend.pools.get(database, user, frontend.authenticator.secret(&frontend.config(), database, user)?)
+}
+
 /// Finds the primary and joins the fleet, so that the first client need not. A pool with a minimum would open it, so
 /// that is left to the turn.
 async fn find_server(frontend: &Frontend, config: &Config, name: &str, entry: &Database) {
@@ -61,8 +82,7 @@ async fn find_server(frontend: &Frontend, config: &Config, name: &str, entry: &D
     for user in
         frontend.authenticator.server_users(config, name).iter().filter(|user| config.pool_of(entry, user).min == 0)
     {
-        let secret = frontend.authenticator.secret(config, name, user);
-        if let Some(pool) = secret.and_then(|secret| frontend.pools.get(name, user, secret))
+        if let Some(pool) = pool(frontend, name, user)
             && !pool.site.service.await_host(&pool.login).await.is_err_and(|failure| failure.refusal().is_some())
         {
             return;
@@ -72,12 +92,9 @@ async fn find_server(frontend: &Frontend, config: &Config, name: &str, entry: &D
 
 /// On the first server that has something to warm and can be asked.
 async fn take_turn(frontend: &Frontend, config: &Config) -> Option<Turn> {
-    let with_minimum = config.named_databases().flat_map(|(name, entry)| {
-        let users = frontend.authenticator.server_users(config, name).into_iter();
-        users.filter(|user| config.pool_of(entry, user).min > 0).map(move |user| (name, user))
-    });
+    let to_fill = config.cache.warm.iter().map(|warm| (&warm.database, warm.user.clone()));
     let mut unreachable = Vec::new();
-    for (name, user) in with_minimum.chain(config.cache.warm.iter().map(|warm| (&warm.database, warm.user.clone()))) {
+    for (name, user) in with_minimum(frontend, config).chain(to_fill) {
         let site = frontend.pools.site(name, None).filter(|site| !unreachable.contains(&site.server.name));
         let Some((site, secret)) = site.zip(frontend.authenticator.secret(config, name, &user)) else { continue };
         let user = config.database(name).and_then(|(_, entry)| entry.user.clone()).unwrap_or(user);
@@ -94,16 +111,14 @@ async fn take_turn(frontend: &Frontend, config: &Config) -> Option<Turn> {
 }
 
 async fn fill(frontend: &Frontend, warm: &WarmStatement) -> anyhow::Result<()> {
-    let secret = frontend.authenticator.secret(&frontend.config(), &warm.database, &warm.user);
-    let pool =
-        secret.and_then(|secret| frontend.pools.get(&warm.database, &warm.user, secret)).context("no such pool")?;
+    let pool = pool(frontend, &warm.database, &warm.user).context("no such pool")?;
     let settings: Settings = pool.config.settings.iter().chain(&warm.settings).cloned().collect();
     let dialect = Dialect::of(&pool.greet(&settings).await?.reported);
     let sql = pool.site.shapes.analyse(warm.statement.as_bytes(), dialect);
     let policy = frontend.cache.policy(&sql).context("it has no ttl, from a hint or a rule")?;
     let effects = pool.site.catalog.resolve(sql.shape.names.to_vec(), &pool.login).await.effects | sql.effects;
     ensure!(sql.is_pure_read(effects), "it is not a pure read");
-    let (shape, judged_at) = (Arc::clone(&sql.shape), std::time::Instant::now());
+    let (shape, judged_at) = (Arc::clone(&sql.shape), Instant::now());
     let read = Read { shape, bytes: warm.statement.as_bytes().into(), extended: None, effects, judged_at };
     let wanted = Wanted {
         settings: settings.as_seen_by(effects),

@@ -29,7 +29,8 @@ impl Access {
             || !old.databases.values().map(of_database).eq(new.databases.values().map(of_database))
     }
 
-    pub(super) fn read(config: &Config) -> Result<Self, String> {
+    /// Reads and checks the files that these settings name, and changes nothing.
+    pub fn read(config: &Config) -> Result<Self, String> {
         let auth = &config.auth;
         let policy = Policy {
             config: config.clone(),

@@ -70,11 +70,6 @@ pub fn is_console(config: &Config, database: &str) -> bool {
 }
 
 impl Authenticator {
-    /// Reads and checks the files that these settings name, and changes nothing.
-    pub fn prepare(config: &Config) -> Result<Access, String> {
-        Access::read(config)
-    }
-
     pub fn new(access: Access) -> Self {
         Self {
             access: Mutex::new(Arc::new(access)),
@@ -167,11 +162,8 @@ impl Authenticator {
                 continue;
             }
             let policy = old.policy.clone();
-            match spawn_blocking(move || Roster::read(&policy.config))
-                .await
-                .map_err(|cause| cause.to_string())
-                .flatten()
-            {
+            let read = spawn_blocking(move || Roster::read(&policy.config)).await;
+            match read.unwrap_or_else(|stopped| Err(stopped.to_string())) {
                 Ok(roster) => {
                     let mut access = self.access.lock();
                     if Arc::ptr_eq(&access, &old) {

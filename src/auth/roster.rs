@@ -1,17 +1,13 @@
 //! The secrets that the settings and their files give.
 
 use std::collections::{BTreeSet, HashMap};
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use crate::backend::Secret;
-use crate::config::{Config, Database, Password, read_text, userlist};
+use crate::config::{Config, Database, Password, Stamp, read_text, userlist};
 
 type Secrets = HashMap<String, Arc<Secret>>;
-
-/// What changes when a file does, for each file of secrets.
-pub type Stamps = Vec<Option<[i64; 4]>>;
 
 #[derive(Default)]
 pub struct Roster {
@@ -23,13 +19,13 @@ pub struct Roster {
     forced: Secrets,
     /// Under the method md5, most users get an md5 challenge rather than SCRAM, so a stranger must too.
     pub is_mostly_md5: bool,
-    pub stamps: Stamps,
+    pub stamps: Vec<Stamp>,
 }
 
-pub fn stamps(config: &Config) -> Stamps {
+/// Of each file of secrets.
+pub fn stamps(config: &Config) -> Vec<Stamp> {
     let paths = config.users.values().filter_map(|user| user.password_file.as_ref()).chain(&config.auth.userlist);
-    let stamp = |file: std::fs::Metadata| [file.ino() as i64, file.size() as i64, file.ctime(), file.ctime_nsec()];
-    paths.map(|path| path.metadata().ok().map(stamp)).collect()
+    paths.map(Stamp::of).collect()
 }
 
 impl Roster {
@@ -75,14 +71,14 @@ impl Roster {
     }
 
     pub fn names(&self, entry: Option<&Database>) -> Vec<String> {
-        let in_url = entry.and_then(|entry| entry.login.as_ref()).map(|login| &login.0);
+        let in_url = entry.and_then(Database::user_in_url);
         self.users.keys().chain(in_url).cloned().collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     /// What a user must prove to enter a database.
     pub fn listed(&self, config: &Config, database: &str, user: &str) -> Option<Arc<Secret>> {
         let entry =
-            config.database(database).filter(|(_, entry)| entry.login.as_ref().is_some_and(|login| login.0 == user));
+            config.database(database).filter(|(_, entry)| entry.user_in_url().is_some_and(|known| known == user));
         entry.and_then(|(name, _)| self.in_urls.get(name)).or_else(|| self.users.get(user)).cloned()
     }
 

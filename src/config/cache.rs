@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::database::session_settings;
 use super::setting::{Located, Rows, Setting, dotted, entries};
 use super::value::{Given, Size, given};
 use crate::sql::Pattern;
@@ -100,12 +101,7 @@ impl Setting for CacheConfig {
             database: entry.database.0.clone(),
             user: entry.user.0.clone(),
             statement: entry.statement.0.clone(),
-            settings: entry
-                .settings
-                .iter()
-                .flatten()
-                .map(|(name, value)| (name.0.to_lowercase(), value.0.clone().into()))
-                .collect(),
+            settings: session_settings(&entry.settings).collect(),
         };
         self.max_size = Size(self.max_size).patched(&patch.max_size).0;
         self.max_entry_size = Size(self.max_entry_size).patched(&patch.max_entry_size).0.min(self.max_size / 2);

@@ -83,6 +83,19 @@ entries! {
     }
 }
 
+impl Database {
+    pub fn user_in_url(&self) -> Option<&String> {
+        self.login.as_ref().map(|(user, _)| user)
+    }
+}
+
+/// Defaults for a session, as a client would send them.
+pub(super) fn session_settings(
+    given: &Option<BTreeMap<Given<String>, Given<String>>>,
+) -> impl Iterator<Item = (String, Vec<u8>)> {
+    given.iter().flatten().map(|(name, value)| (name.0.to_lowercase(), value.0.clone().into()))
+}
+
 impl From<Url> for DatabaseEntry {
     fn from(url: Url) -> Self {
         Self { url: Some(Given(url)), ..Self::default() }
@@ -120,9 +133,7 @@ impl DatabaseEntry {
         let hosts = self.hosts(&url)?;
         let inherited = overall.admission.clone();
         let AuthConfig { query, user, dbname, .. } = overall.auth.clone();
-        let own_settings =
-            self.settings.iter().flatten().map(|(name, value)| (name.0.to_lowercase(), value.0.clone().into()));
-        let settings = url.settings.into_iter().chain(own_settings);
+        let settings = url.settings.into_iter().chain(session_settings(&self.settings));
         let server_tls = overall.server_tls.clone().patched(&Some(url.tls.into()));
         let mut database = Database {
             target: given(&self.target).or(url.target).unwrap_or(if hosts.len() > 1 {

@@ -2,13 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::Path;
-
-use regex_lite::Regex;
 
 use super::choices::AuthMethod;
 use super::classes::{ClassConfig, Matcher};
 use super::database::Database;
+use super::error::{ConfigError, without_credentials};
 use super::places::{Listen, POOLER_PORT};
 use super::schema::{Config, Entries, File, PoolConfig};
 use super::security::AuthConfig;
@@ -17,76 +15,6 @@ use super::source::Source;
 use super::value::{Given, Password};
 
 pub const ANY_DATABASE: &str = "*";
-const MAX_FILE_BYTES: u64 = 16 << 20;
-
-#[derive(Debug, thiserror::Error)]
-#[error("{}{cause}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
-pub struct ConfigError {
-    line: Option<u64>,
-    cause: String,
-}
-
-impl From<String> for ConfigError {
-    fn from(cause: String) -> Self {
-        Self { line: None, cause }
-    }
-}
-
-impl From<serde_saphyr::Error> for ConfigError {
-    fn from(error: serde_saphyr::Error) -> Self {
-        // Without the snippet of the file, which could show a password.
-        let cause = match error.without_snippet() {
-            serde_saphyr::Error::SerdeUnknownField { field, expected, .. } => {
-                unknown("key", field, expected.iter().copied())
-            }
-            other => {
-                let text = other.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-                text.rsplit_once(" at line ").map_or(&*text, |(cause, _)| cause).replace(
-                    "expected mapping start",
-                    "expected `key: value`, with a plain space after the colon, or {}",
-                )
-            }
-        };
-        Self { line: error.location().map(|location| location.line()), cause }
-    }
-}
-
-impl ConfigError {
-    fn at<T>(part: Option<&Located<T>>, cause: impl Into<String>) -> Self {
-        Self { line: part.and_then(|part| part.line), cause: cause.into() }
-    }
-
-    pub fn without_line(self) -> Self {
-        self.cause.into()
-    }
-}
-
-/// A slip can make a key of a password, or of part of one, so only what looks like a key is repeated.
-pub fn unknown<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a str>) -> String {
-    let name: String = name.chars().take_while(|c| !":=@".contains(*c)).take(100).collect();
-    let (known, distance) = (Vec::from_iter(known), |key| strsim::damerau_levenshtein(key, &name.to_lowercase()));
-    let nearest = known.iter().copied().min_by_key(|key| distance(key)).unwrap_or_default();
-    if known.contains(&"password") && distance(nearest) > name.len() / 3 {
-        return format!("unknown {kind}; the nearest is `{nearest}`. A password with punctuation needs quotes.");
-    }
-    format!("unknown {kind} `{}`; did you mean `{nearest}`?", name.escape_debug())
-}
-
-/// For a message that may quote a URL which was given in the wrong place.
-pub fn without_credentials(message: &str) -> String {
-    let credentials = Regex::new(r"://\S*@").expect("the pattern is valid");
-    credentials.replace_all(message, "://...@").into()
-}
-
-/// An error reads on from the file's name.
-pub fn read_text(path: &Path) -> Result<String, String> {
-    let file = std::fs::File::open(path).map(|file| std::io::Read::take(file, MAX_FILE_BYTES + 1));
-    let text = file.and_then(std::io::read_to_string).map_err(|cause| format!("cannot be read: {cause}"))?;
-    if text.len() as u64 > MAX_FILE_BYTES {
-        return Err(format!("is larger than {} MiB", MAX_FILE_BYTES >> 20));
-    }
-    Ok(text.trim_start_matches('\u{feff}').into())
-}
 
 /// Resolves each entry of a map, giving its name and line to any error.
 fn resolve_each<Entry, Resolved>(
@@ -156,8 +84,8 @@ impl Config {
             return Err(ConfigError::at(file.cache.as_ref(), "cache.ttl_jitter must be below 1"));
         }
         for warm in &self.cache.warm {
-            let database = self.database(&warm.database).map(|(_, entry)| entry);
-            if database.is_none() || (self.password(database, &warm.user).is_none() && !self.has_unlisted_users()) {
+            let may_log_in = |entry| self.has_unlisted_users() || self.users_of(entry).any(|user| *user == warm.user);
+            if !self.database(&warm.database).is_some_and(|(_, entry)| may_log_in(entry)) {
                 let cause = format!("cache.warm: user `{}` cannot log in to database `{}`", warm.user, warm.database);
                 return Err(ConfigError::at(file.cache.as_ref(), cause));
             }
@@ -191,7 +119,7 @@ impl Config {
 
     /// The users that have credentials for a database.
     pub fn users_of<'a>(&'a self, database: &'a Database) -> impl Iterator<Item = &'a String> {
-        let in_url = database.login.as_ref().map(|login| &login.0);
+        let in_url = database.user_in_url();
         let listed = self.users.iter().filter(move |(name, user)| user.password.is_some() && Some(*name) != in_url);
         in_url.into_iter().chain(listed.map(|(name, _)| name))
     }
@@ -223,6 +151,8 @@ impl Config {
 
 #[cfg(test)]
 mod tests {
+    use std::path::Path;
+
     use super::*;
     use crate::config::Flags;
 
@@ -283,7 +213,7 @@ mod tests {
     #[test]
     fn a_password_is_taken_as_written_and_never_shown() {
         let config = load("databases: {a: {host: h}}\nusers: {u: {password: 0012.50}}").unwrap();
-        assert!(config.password(None, "u") == Some(&Password::Plain("0012.50".into())));
+        assert!(config.users["u"].password == Some(Password::Plain("0012.50".into())));
         assert!(!format!("{config:?}").contains("0012"));
         for slip in [
             "{u: {password:hunter2}}",
@@ -308,8 +238,8 @@ mod tests {
             Config::from_url("postgresql://app:p%40ss@[::1]:5433/shop?sslmode=prefer", Flags::default()).unwrap();
         let database = &config.databases["shop"];
         assert_eq!((&*database.hosts[0].name, database.hosts[0].port), ("::1", 5433));
-        assert!(config.password(Some(database), "app") == Some(&Password::Plain("p@ss".into())));
-        assert!(config.password(None, "app").is_none());
+        assert_eq!(database.login, Some(("app".into(), Password::Plain("p@ss".into()))));
+        assert!(config.users.is_empty());
     }
 
     #[test]

@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::environment::mark_references;
+use super::error::{ConfigError, unknown};
+use super::files::read_text;
 use super::ini::{self, Import, Note};
-use super::load::{ANY_DATABASE, ConfigError, read_text};
+use super::load::ANY_DATABASE;
 use super::places::Listen;
 use super::schema::{Config, File};
 use super::setting::{Rows, Setting};
@@ -142,7 +144,7 @@ impl Config {
             return Err(format!("`{key}` cannot be set alone, as the keys of a known database's {tunable} can"));
         }
         let ours = rows.iter().map(|row| &*row.0);
-        Err(super::load::unknown("setting", key, ours.chain(ini::aliases(&rows).map(|alias| alias.name))))
+        Err(unknown("setting", key, ours.chain(ini::aliases(&rows).map(|alias| alias.name))))
     }
 
     /// The overall settings, what each database changes of them, and PgBouncer's names for them.

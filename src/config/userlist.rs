@@ -5,7 +5,8 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{Password, Value, read_text};
+use super::files::{numbered_lines, quoted, read_text};
+use super::{Password, Value};
 
 pub fn read_password(path: &Path) -> Result<Password, String> {
     let text = read_text(path).map_err(|cause| format!("{} {cause}", path.display()))?;
@@ -20,31 +21,15 @@ pub fn parse(text: &str) -> Result<BTreeMap<String, Option<Password>>, String> {
     entries.map(|(number, line)| entry(line).map_err(|cause| format!("line {number}: {cause}"))).collect()
 }
 
-/// Lines may end with LF, CRLF or CR.
-pub(super) fn numbered_lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
-    (1..).zip(text.lines().flat_map(|line| line.trim_end_matches('\r').split('\r')))
-}
-
 fn entry(line: &str) -> Result<(String, Option<Password>), String> {
-    let (name, rest) = quoted(line).ok_or("the user's name must be in plain double quotes")?;
-    let (password, rest) = quoted(rest.trim_start()).ok_or("a password in plain double quotes must follow the name")?;
+    let (name, rest) = quoted(line, '"').ok_or("the user's name must be in plain double quotes")?;
+    let (password, rest) =
+        quoted(rest.trim_start(), '"').ok_or("a password in plain double quotes must follow the name")?;
     // Further fields are allowed, and mean nothing.
     if !rest.is_empty() && !rest.starts_with(char::is_whitespace) {
         return Err("a double quote in a password must be written twice".into());
     }
     Ok((String::parse(&name)?, (!password.is_empty()).then(|| Password::parse(&password)).transpose()?))
-}
-
-/// The text in the leading quotes, and what follows them.
-fn quoted(text: &str) -> Option<(String, &str)> {
-    let (mut inside, mut rest) = (String::new(), text.strip_prefix('"')?);
-    loop {
-        let (part, after) = rest.split_once('"')?;
-        inside += part;
-        let Some(more) = after.strip_prefix('"') else { return Some((inside, after)) };
-        inside.push('"');
-        rest = more;
-    }
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use regex_lite::{Regex, RegexBuilder};
 
-use crate::config::read_text;
+use crate::config::files::{numbered_lines, read_text};
 
 /// PostgreSQL's own limit, which also ends a cycle.
 const MAX_DEPTH: usize = 10;
@@ -199,7 +199,7 @@ impl<F: Files> Reader<'_, F> {
 fn joined_lines(text: &str) -> Vec<(usize, String)> {
     let mut joined: Vec<(usize, String)> = Vec::new();
     let mut continues = false;
-    for (number, line) in crate::config::userlist::numbered_lines(text) {
+    for (number, line) in numbered_lines(text) {
         let start = line.strip_suffix('\\').unwrap_or(line);
         match joined.last_mut().filter(|_| continues) {
             Some((_, last)) => *last += start,

@@ -8,7 +8,8 @@ use serde_json::Value as Json;
 
 use super::syntax::{Keys, Line};
 use super::{Importer, Verdict, words};
-use crate::config::load::{ANY_DATABASE, unknown};
+use crate::config::error::unknown;
+use crate::config::load::ANY_DATABASE;
 use crate::config::places::{Host, POOLER_PORT, POSTGRES_PORT};
 use crate::config::schema::PoolConfig;
 use crate::config::value::Value;

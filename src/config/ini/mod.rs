@@ -16,7 +16,8 @@ use std::path::{Path, PathBuf};
 use serde_json::Value as Json;
 
 use super::environment::literal;
-use super::load::{read_text, unknown};
+use super::error::unknown;
+use super::files::read_text;
 use super::places::POOLER_PORT;
 use super::schema::File;
 use super::value::Value;

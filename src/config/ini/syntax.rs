@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use crate::config::load::{read_text, unknown};
+use crate::config::error::unknown;
+use crate::config::files::{numbered_lines, quoted, read_text};
 
 const MAX_NESTING: usize = 10;
 const MAX_FILES: usize = 10_000;
@@ -50,8 +51,8 @@ impl Ini {
     }
 
     fn add(&mut self, text: &str, of_file: &str, folder: &Path, depth: usize) -> Result<(), String> {
-        for (line, number) in text.replace("\r\n", "\n").split(['\n', '\r']).map(str::trim).zip(1..) {
-            let place = format!("line {number}{of_file}");
+        for (number, line) in numbered_lines(text) {
+            let (line, place) = (line.trim(), format!("line {number}{of_file}"));
             let at_place = |cause| format!("{place}: {cause}");
             if let Some(name) = line.strip_prefix("%include").filter(|rest| rest.starts_with([' ', '\t'])) {
                 self.files_read += 1;
@@ -100,18 +101,6 @@ impl Ini {
 /// PgBouncer would take it for part of the value.
 fn has_comment(value: &str) -> bool {
     value.split_whitespace().any(|word| word.starts_with([';', '#']))
-}
-
-/// What stands between quotes at the start, where a doubled quote is one, and the rest.
-fn quoted(text: &str, quote: char) -> Option<(String, &str)> {
-    let (mut inside, mut rest) = (String::new(), text.strip_prefix(quote)?);
-    loop {
-        let (part, after) = rest.split_once(quote)?;
-        inside += part;
-        let Some(after) = after.strip_prefix(quote) else { return Some((inside, after)) };
-        inside.push(quote);
-        rest = after;
-    }
 }
 
 impl Line {

@@ -1,7 +1,6 @@
 //! Reading certificates and keys, and reading them again when their files change.
 
 use std::fmt::Display;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,7 +12,7 @@ use rustls::sign::CertifiedKey;
 use x509_cert::der::Encode;
 
 use super::{TlsError, certificate};
-use crate::config::read_text;
+use crate::config::{Stamp, read_text};
 
 pub fn fault(path: &Path, cause: impl Display) -> TlsError {
     TlsError(format!("{}: {cause}", path.display()))
@@ -45,8 +44,6 @@ pub fn read_identity(chain_path: &Path, key_path: &Path) -> Result<Arc<Certified
     Ok(Arc::new(CertifiedKey::new(chain, key)))
 }
 
-/// A file's inode, size and time of change.
-type Stamp = Option<(u64, u64, i64, i64)>;
 type Loaded<T> = Result<Arc<T>, TlsError>;
 
 /// Something made from files. They are looked at for each handshake, beside which that costs nothing.
@@ -62,10 +59,7 @@ impl<T> Watched<T> {
 
     /// Calls `load` if the files have changed. If it fails, what was loaded before stays in force.
     pub fn current(&self, load: impl FnOnce() -> Result<T, TlsError>) -> Loaded<T> {
-        let stamp = |path: &PathBuf| {
-            path.metadata().ok().map(|file| (file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
-        };
-        let stamps: Vec<Stamp> = self.paths.iter().map(stamp).collect();
+        let stamps: Vec<_> = self.paths.iter().map(Stamp::of).collect();
         let mut last = self.last.lock();
         let loaded = match last.take() {
             Some((known, Ok(old))) if known == stamps => Ok(old),
