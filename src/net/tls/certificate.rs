@@ -7,11 +7,14 @@ use std::time::SystemTime;
 
 use rustls::CertificateError;
 use sha2::{Digest, Sha224, Sha256, Sha384, Sha512};
-use x509_cert::Certificate;
+use x509_cert::certificate::{CertificateInner, Raw};
 use x509_cert::der::Decode;
 use x509_cert::der::oid::ObjectIdentifier;
 use x509_cert::ext::pkix::SubjectAltName;
 use x509_cert::ext::pkix::name::GeneralName;
+
+/// Read as OpenSSL reads it: the default profile refuses long serial numbers, and rewrites dates that are signed.
+pub type Certificate = CertificateInner<Raw>;
 
 pub fn parse(der: &[u8]) -> Result<Certificate, rustls::Error> {
     Certificate::from_der(der).map_err(|_| CertificateError::BadEncoding.into())

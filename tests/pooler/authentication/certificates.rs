@@ -135,3 +135,17 @@ fn an_unlisted_user_may_log_in_from_afar_over_tls() {
     let endpoint = Endpoint { tls: Some(pki.client_config(&[])), ..pooler.endpoint() };
     assert_eq!(from_address(&endpoint, "192.0.2.7"), Ok(()));
 }
+
+#[test]
+fn a_serial_number_may_be_longer_than_the_standard_allows() {
+    let (scene, pki) = (Scene::new(), Pki::default());
+    std::fs::write(pki.path("ca.srl"), "7A".repeat(24) + "\n").unwrap();
+    pki.issue("server", "ca", "server", "subjectAltName=DNS:localhost");
+    let pooler = secure(&scene, &pki, &format!("auth: {{method: cert}}\n{LISTED}"));
+    for extensions in ["", "extendedKeyUsage=clientAuth"] {
+        pki.issue("own", "ca", &scene.name, extensions);
+        let der = CertificateDer::from_pem_file(pki.path("own.crt")).unwrap();
+        assert!(der.windows(23).any(|bytes| bytes == [0x7a; 23]));
+        scene.admits(&pooler, &(pki.libpq_pair("own") + " password='' sslmode=require"));
+    }
+}
