@@ -17,7 +17,7 @@ const MAX_USERS: usize = 20;
 const QUESTION: &str = "SELECT current_setting('server_version'), current_setting('max_connections'), \
     CASE WHEN pg_is_in_recovery() THEN 'standby' ELSE 'primary' END";
 
-pub async fn run(config: &Config) -> anyhow::Result<()> {
+pub async fn run(config: &Config, is_offline: bool) -> anyhow::Result<()> {
     let entrance = Entrance::new(config)?;
     let authenticator = Authenticator::new(Access::read(config).map_err(anyhow::Error::msg)?);
     let sockets = config.listen.iter().filter_map(|address| match address {
@@ -30,6 +30,9 @@ pub async fn run(config: &Config) -> anyhow::Result<()> {
         }
     }
     println!("The settings are valid.");
+    if is_offline {
+        return Ok(());
+    }
     let certificates = entrance.tls.as_ref().map(|tls| tls.certificates()).transpose()?.unwrap_or_default();
     if certificates.is_empty() {
         println!("TLS for clients is off.");

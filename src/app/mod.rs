@@ -32,7 +32,13 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Validate the settings, reach each server, and print what was found
-    Check(Source),
+    Check {
+        /// Only validate the settings and the files that they name
+        #[arg(long)]
+        offline: bool,
+        #[command(flatten)]
+        source: Source,
+    },
     /// Print a pgbouncer.ini as YAML, and what could not be carried over
     Import {
         #[arg(value_name = "PGBOUNCER.INI")]
@@ -101,10 +107,10 @@ impl Cli {
     fn run(self) -> anyhow::Result<()> {
         let runtime = Threads::runtime()?;
         let outcome = match self.command {
-            Some(Command::Check(source)) => {
+            Some(Command::Check { offline, source }) => {
                 let config = source.load()?;
                 config.notes().iter().for_each(|note| println!("{note}"));
-                runtime.block_on(check::run(&config))
+                runtime.block_on(check::run(&config, offline))
             }
             Some(Command::Import { file }) => import(&file).with_context(|| file.display().to_string()),
             Some(Command::Completions { shell }) => completions(shell),

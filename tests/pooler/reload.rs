@@ -341,3 +341,17 @@ fn during_the_shutdown_delay_it_is_unready_and_still_serves_newcomers() {
     pooler.signal(Signal::TERM);
     assert!(pooler.await_exit().success());
 }
+
+#[test]
+fn the_units_reload_fails_on_a_bad_file_but_not_on_a_server_that_is_down() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("pgsluice.yaml");
+    let unit = include_str!("../../packaging/pgsluice.service");
+    let first = unit.lines().find_map(|line| line.strip_prefix("ExecReload=/usr/bin/pgsluice ")).unwrap();
+    let arguments = first.replace("/etc/pgsluice/pgsluice.yaml", file.to_str().unwrap());
+    let passes = |more: &str| {
+        std::fs::write(&file, format!("databases: {{app: {{host: {}}}}}\n{more}", folder.path().display())).unwrap();
+        Command::new(env!("CARGO_BIN_EXE_pgsluice")).args(arguments.split(' ')).output().unwrap().status.success()
+    };
+    assert_eq!(["", "pool: {sise: 1}", "auth: {hba_file: missing}"].map(passes), [true, false, false]);
+}
