@@ -1,6 +1,6 @@
 //! Finds or makes the server for a database entry, with the hosts and budgets that entries share.
 //!
-//! It keeps none of them alive, so what a reload leaves unused goes, with its tasks and connections.
+//! It keeps only the servers of the settings in force, so what a reload leaves unused goes, with its tasks and connections.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -32,6 +32,8 @@ impl From<&Database> for ServerConfig {
 pub struct Servers {
     crew: Arc<Crew>,
     servers: Vec<Weak<Server>>,
+    /// With or without a pool, since a forced breaker must last until one comes.
+    kept: Vec<Arc<Server>>,
     hosts: Vec<Weak<Host>>,
     fleets: Vec<(config::Host, Weak<Fleet>)>,
 }
@@ -51,7 +53,7 @@ impl Servers {
     pub fn new(all: &Config) -> Self {
         let is_fleet = all.fleet.max_connections.is_some() || !all.fleet.peers.is_empty();
         let jitter = all.fleet.start_jitter.0.unwrap_or(if is_fleet { JITTER_IN_FLEET } else { Duration::ZERO });
-        Self { crew: Crew::new(jitter), servers: Vec::new(), hosts: Vec::new(), fleets: Vec::new() }
+        Self { crew: Crew::new(jitter), servers: Vec::new(), kept: Vec::new(), hosts: Vec::new(), fleets: Vec::new() }
     }
 
     /// The end of this instance's start-up jitter.
@@ -59,13 +61,14 @@ impl Servers {
         self.crew.starts_at
     }
 
-    /// The same server for as long as it is used and its settings stay the same.
+    /// The same server for as long as its settings stay the same.
     pub fn get(&mut self, all: &Config, entry: &Database) -> Arc<Server> {
         let config = ServerConfig::from(entry);
         find(&mut self.servers, |server| server.config == config).unwrap_or_else(|| {
             let hosts = config.hosts.iter().map(|host| self.host(all, host)).collect();
             let server = Server::start(config, hosts);
             self.servers.push(Arc::downgrade(&server));
+            self.kept.push(server.clone());
             server
         })
     }
@@ -74,8 +77,10 @@ impl Servers {
         self.servers.iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// Applies `admission.server_budget` and `fleet.max_connections`.
-    pub fn reload(&self, all: &Config) {
+    /// Lets go of servers that are no longer named, and applies `admission.server_budget` and `fleet.max_connections`.
+    pub fn reload(&mut self, all: &Config) {
+        let in_force: Vec<_> = all.databases.values().map(ServerConfig::from).collect();
+        self.kept = self.all().into_iter().filter(|server| in_force.contains(&server.config)).collect();
         for (host, fleet) in &self.fleets {
             fleet.upgrade().iter().for_each(|fleet| configure(fleet, all, host));
         }

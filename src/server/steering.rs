@@ -23,7 +23,7 @@ pub struct Steering {
     /// There is a host, and no ramp. Spares the hot path the lock.
     is_steady: AtomicBool,
     failovers: Counter,
-    in_use: Gauge,
+    labels: [(&'static str, String); 2],
     primaries: Gauge,
 }
 
@@ -57,8 +57,8 @@ impl Steering {
             }),
             is_steady: AtomicBool::new(false),
             failovers: counter!("pgsluice_failovers_total", &labels),
-            in_use: gauge!("pgsluice_hosts_in_use", &labels),
             primaries: gauge!("pgsluice_primaries", &labels),
+            labels,
         }
     }
 
@@ -138,7 +138,10 @@ impl Steering {
         state.lacking_since = (in_use == 0 && state.has_asked).then(|| state.lacking_since.unwrap_or(now));
         state.ramp_from.take_if(|from| now >= *from + RAMP);
         self.is_steady.store(in_use > 0 && state.ramp_from.is_none(), Relaxed);
-        self.in_use.set(in_use as f64);
+        // Hosts that nobody has needed yet are no cause for an alert.
+        if state.has_asked {
+            gauge!("pgsluice_hosts_in_use", &self.labels).set(in_use as f64);
+        }
         // The old primary is cut off before the new one gets anything.
         for is_wanted in [false, true] {
             for ((link, before), standing) in links.iter().zip(&state.standings).zip(&standings) {

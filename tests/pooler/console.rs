@@ -302,3 +302,10 @@ fn a_breaker_stays_where_it_is_forced_through_a_reload() {
     pooler.await_row("HOSTS", &["address", "up"], &format!("{name}|yes"));
     assert_eq!(console.query("BREAKER OPEN elsewhere").sqlstate(), "42704");
 }
+
+#[test]
+fn a_breaker_can_be_opened_before_its_first_client() {
+    let (database, pooler) = setup("");
+    pooler.console().run(&format!("BREAKER OPEN 127.0.0.1:{}; RELOAD", database.server.port));
+    assert!(pooler.connect().query(WORK).error().field('M').contains("breaker is open"));
+}

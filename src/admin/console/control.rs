@@ -63,10 +63,12 @@ impl Console {
             }
             Control::Shutdown(manner) => _ = self.shutdowns.try_send(*manner),
             Control::Breaker(position, name) => {
+                // A database that has had no client has no server yet.
+                frontend.config().databases.keys().for_each(|database| _ = pools.site(database, None));
                 let is_open = (*position != Position::Auto).then_some(*position == Position::Open);
                 let count: usize =
                     pools.servers().iter().map(|server| server.force_breaker(name.as_deref(), is_open)).sum();
-                ensure(count > 0, UNKNOWN_OBJECT, "there is no such breaker; SHOW BREAKERS lists those in use")?;
+                ensure(count > 0, UNKNOWN_OBJECT, "there is no such breaker; SHOW BREAKERS lists them")?;
             }
             Control::ClearCache(name) => {
                 let database = self.any_database(name)?;
