@@ -82,8 +82,13 @@ impl<'a> Errand<'a> {
                 None => self.backend().run(sql).await,
             }
         };
-        let observed = link.host.health.observe(async { timeout(ERRAND_TIMEOUT, exchange).await? });
-        let outcome = if is_awaited { link.while_wanted(observed).await } else { observed.await }?;
+        let exchange = async { timeout(ERRAND_TIMEOUT, exchange).await? };
+        let outcome = match is_awaited {
+            // Another pooler queues it with its clients' work, so its time says nothing of health.
+            true if link.host.is_pooler() => link.while_wanted(exchange).await,
+            true => link.while_wanted(link.host.health.observe(exchange)).await,
+            false => link.host.health.observe(exchange).await,
+        }?;
         // Where all statements are slow, only these show how near the server is.
         link.host.calls.note_exchange(start.elapsed().as_micros() as u64);
         link.note_role(self.backend());

@@ -52,8 +52,7 @@ pub struct Host {
     pub fleet: Arc<Fleet>,
     pub calls: Arc<Calls>,
     pub health: Health,
-    /// It is another pgsluice, to judge by the pids that it gives out.
-    pub is_pooler: AtomicBool,
+    is_pooler: AtomicBool,
     connects: Option<Gate>,
     retries: Mutex<RetryBudget>,
     connected: Counter,
@@ -82,6 +81,11 @@ impl Host {
         });
         tokio::spawn(super::monitor::every(TICK, Arc::downgrade(&host), |host, now| host.health.tick(now)));
         host
+    }
+
+    /// Whether it is another pgsluice, to judge by the pids that it gives out.
+    pub fn is_pooler(&self) -> bool {
+        self.is_pooler.load(Relaxed)
     }
 
     pub fn backoff(&self, attempt: u32) -> Duration {

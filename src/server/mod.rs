@@ -158,7 +158,7 @@ impl Server {
     }
 
     pub fn is_pooler(&self) -> bool {
-        self.links.iter().any(|link| link.host.is_pooler.load(Relaxed))
+        self.links.iter().any(|link| link.host.is_pooler())
     }
 
     /// How many instances share the rates of transactions.

@@ -176,7 +176,8 @@ impl Checks {
             return questions::ask_role(&mut errand, &mut self.has_told_history).await;
         }
         if !has_asked {
-            errand.run("SELECT 1").await?;
+            // Another pooler answers a ping itself, however long its queue.
+            errand.run(if link.host.is_pooler() { ";" } else { "SELECT 1" }).await?;
         }
         Ok(None)
     }

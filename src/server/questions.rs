@@ -53,7 +53,8 @@ fn read_report(row: &[String]) -> Option<Report> {
 /// If the host looks slowed, asks whether lock waits are the reason. Returns whether it asked.
 pub async fn ask_lock_waits(errand: &mut Errand<'_>, link: &Link) -> Result<bool, Failure> {
     let pids: Vec<_> = link.host.calls.suspects().iter().map(i32::to_string).collect();
-    if pids.is_empty() {
+    // Another pooler's pids mean nothing to the server.
+    if pids.is_empty() || link.host.is_pooler() {
         return Ok(false);
     }
     let question = format!(

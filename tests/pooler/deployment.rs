@@ -217,3 +217,18 @@ fn counting_peer() -> (u16, Arc<AtomicUsize>) {
     });
     counted
 }
+
+#[test]
+fn a_sidecar_does_not_take_a_busy_pooler_for_one_that_is_down() {
+    let (database, central) = setup("pool: {size: 1}\nadmission: {queue: {max_wait: 1h}}");
+    let sidecar = crate::failover::pooler_for(&database, &[central.port], "", "");
+    let (mut holder, mut waiter) = (central.connect(), sidecar.connect());
+    holder.run("BEGIN; SELECT txid_current()");
+    waiter.send(&[message::query("SELECT lower('QUEUED')")]);
+    let pings = || central.metric("pgsluice_local_answers_total");
+    let before = pings();
+    eventually("checks go on", || pings() >= before + 4.0);
+    holder.run("COMMIT");
+    assert_eq!(waiter.until(b'Z').value(), "queued");
+    assert!(!sidecar.log().contains("not answering"));
+}
