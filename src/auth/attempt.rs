@@ -243,7 +243,7 @@ impl<'a> Attempt<'a> {
         }
         let Some((question, service)) = prepare() else { return Ok(Err("the database is no longer served".into())) };
         let (entry, client) = (home.entry_name.into(), self.applicant.address);
-        let deadline = Instant::now() + home.entry.admission.queue.max_wait;
+        let deadline = service.server.login_deadline(Instant::now() + home.entry.admission.queue.max_wait);
         let asking =
             Box::pin(answers.get(Inquiry { subject, fingerprint, question, service, entry, client, deadline }));
         match super::unless_gone(wire, async { Ok(asking.await) }).await? {

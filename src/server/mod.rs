@@ -123,6 +123,12 @@ impl Server {
         self.wanted().next().is_none()
     }
 
+    /// A login that finds no host is held as requests are. The refusal that names the cause comes before this.
+    pub fn login_deadline(&self, usual: Instant) -> Instant {
+        let held_until = Instant::now() + self.config.failover_wait + HOST_WAIT * 2;
+        if self.lacks_host() { usual.max(held_until) } else { usual }
+    }
+
     /// False while the server is down, silent, or behind an open breaker.
     pub fn is_available(&self) -> bool {
         self.wanted().any(|link| link.host.health.is_available())

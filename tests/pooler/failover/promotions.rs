@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::Instant;
 
 use super::*;
-use crate::support::DEADLINE;
 use crate::support::message::query;
+use crate::support::{DEADLINE, VERIFIER};
 
 /// Whether the write was acknowledged, or `None` if the connection was lost.
 fn try_write(client: &mut Client, id: u32) -> Option<bool> {
@@ -156,4 +156,23 @@ fn a_user_who_is_not_listed_finds_the_primary() {
     let settings =
         format!("databases: {{'*': {{hosts: {hosts:?}}}}}\nfleet: {{max_connections: 10, start_jitter: 0s}}");
     assert_eq!(port_of(&mut Pooler::start(&settings, &database.name).connect(), WRITE), database.server.port);
+}
+
+#[test]
+fn a_login_that_needs_a_lookup_is_held_for_failover_wait() {
+    let (database, [standby]) = cluster();
+    database.superuser().run(&format!("CREATE ROLE lookup SUPERUSER LOGIN PASSWORD '{VERIFIER}'"));
+    database.server.stop("fast");
+    let hosts = [database.server.port, standby.port].map(|port| format!("127.0.0.1:{port}"));
+    let settings = format!(
+        "databases: {{'*': {{hosts: {hosts:?}, failover_wait: 1h}}}}\nadmission: {{queue: {{max_wait: 3s}}}}\n\
+         auth: {{user: lookup}}\nusers: {{lookup: {{password: {PASSWORD}}}}}"
+    );
+    let pooler = Pooler::start(&settings, &database.name);
+    let endpoint = pooler.endpoint();
+    let login = std::thread::spawn(move || port_of(&mut endpoint.connect(), WRITE));
+    // Each takes two seconds to give up.
+    eventually("max_wait is over", || pooler.metric("pgsluice_auth_lookups_total unanswered") >= 2.0);
+    standby.promote();
+    assert_eq!(login.join().unwrap(), standby.port);
 }
