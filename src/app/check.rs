@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 
-use crate::auth::Authenticator;
+use crate::auth::{Access, Authenticator};
 use crate::backend::{Backend, Failure, Login};
 use crate::client::Entrance;
 use crate::config::{Config, Database, Listen, Password};
@@ -17,9 +17,9 @@ const MAX_USERS: usize = 20;
 const QUESTION: &str = "SELECT current_setting('server_version'), current_setting('max_connections'), \
     CASE WHEN pg_is_in_recovery() THEN 'standby' ELSE 'primary' END";
 
-pub async fn run(config: &Config) -> anyhow::Result<()> {
+pub async fn run(config: &Config, is_offline: bool) -> anyhow::Result<()> {
     let entrance = Entrance::new(config)?;
-    let authenticator = Authenticator::new(Authenticator::prepare(config).map_err(anyhow::Error::msg)?);
+    let authenticator = Authenticator::new(Access::read(config).map_err(anyhow::Error::msg)?);
     let sockets = config.listen.iter().filter_map(|address| match address {
         Listen::Unix(folder) => Some(&**folder),
         Listen::Tcp(_) => None,
@@ -30,6 +30,9 @@ pub async fn run(config: &Config) -> anyhow::Result<()> {
         }
     }
     println!("The settings are valid.");
+    if is_offline {
+        return Ok(());
+    }
     let certificates = entrance.tls.as_ref().map(|tls| tls.certificates()).transpose()?.unwrap_or_default();
     if certificates.is_empty() {
         println!("TLS for clients is off.");
