@@ -1,15 +1,15 @@
 //! The log, whose level, format and destinations follow the settings.
 
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write, stderr};
 use std::os::unix::fs::OpenOptionsExt;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use anyhow::Context;
 use tracing_subscriber::filter::LevelFilter;
-use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Layer, Registry, reload};
 
+use super::spool::Spool;
 use crate::config::{Config, LogConfig, LogFormat, Verdict};
 
 type Output = Box<dyn Layer<Registry> + Send + Sync>;
@@ -21,8 +21,8 @@ pub fn apply(config: &LogConfig) -> anyhow::Result<()> {
         let file = std::fs::File::options().append(true).create(true).mode(0o640).open(path);
         file.with_context(|| format!("cannot open the log file {}", path.display()))
     });
-    let file = file.transpose()?.map(|file| output(config.format, Arc::new(file), false));
-    let stderr = config.stderr.then(|| output(config.format, std::io::stderr, std::io::stderr().is_terminal()));
+    let file = file.transpose()?.map(|file| output(config.format, file, false)).transpose()?;
+    let stderr = config.stderr.then(|| output(config.format, stderr(), stderr().is_terminal())).transpose()?;
     let level = LevelFilter::from_level(config.level).boxed();
     let outputs = [file, stderr].into_iter().flatten().fold(level, |all, output| output.and_then(all).boxed());
     let log = LOG.get_or_init(|| {
@@ -33,12 +33,12 @@ pub fn apply(config: &LogConfig) -> anyhow::Result<()> {
     Ok(log.reload(outputs)?)
 }
 
-fn output(format: LogFormat, writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static, has_colour: bool) -> Output {
-    let layer = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
-    match format {
+fn output(format: LogFormat, destination: impl Write + Send + 'static, has_colour: bool) -> std::io::Result<Output> {
+    let layer = tracing_subscriber::fmt::layer().with_writer(Spool::start(destination)?).with_target(false);
+    Ok(match format {
         LogFormat::Text => layer.with_ansi(has_colour).boxed(),
         LogFormat::Json => layer.json().flatten_event(true).boxed(),
-    }
+    })
 }
 
 /// Says which settings of a `pgbouncer.ini` are not in force as they were written.

@@ -6,6 +6,7 @@ mod logging;
 mod reload;
 mod serve;
 mod shutdown;
+mod spool;
 mod supervisor;
 mod warm;
 

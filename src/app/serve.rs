@@ -18,7 +18,7 @@ use crate::admission::Bucket;
 use crate::auth::Access;
 use crate::client::{Entrance, Frontend};
 use crate::config::Config;
-use crate::net::{Listener, Threads, bind_tcp};
+use crate::net::{Listener, Threads, bind_tcp, vital};
 
 const ACCEPTS_PER_TURN: usize = 16;
 const MEND_EVERY: Duration = Duration::from_secs(1);
@@ -70,7 +70,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     let _pid_file = config.pid_file.as_deref().map(PidFile::write).transpose()?;
     for listener in listeners {
         tracing::info!(address = %listener, max_clients = limits.clients, "listening");
-        accepting.spawn(accept_until(is_open.subscribe(), listener, frontend.clone()));
+        accepting.spawn(vital(accept_until(is_open.subscribe(), listener, frontend.clone())));
     }
     supervisor::ready();
     tokio::spawn(frontend.clone().follow_secrets());

@@ -98,11 +98,6 @@ impl Config {
         self.databases.get_key_value(name).or_else(|| self.databases.get_key_value(ANY_DATABASE))
     }
 
-    pub fn password<'a>(&'a self, database: Option<&'a Database>, user: &str) -> Option<&'a Password> {
-        let in_url = database.and_then(|database| database.login.as_ref()).filter(|login| login.0 == user);
-        in_url.map(|login| &login.1).or_else(|| self.users.get(user)?.password.as_ref())
-    }
-
     /// The database's `pool`, with the user's overrides.
     pub fn pool_of(&self, database: &Database, user: &str) -> PoolConfig {
         let pool = self.users.get(user).iter().fold(database.pool.clone(), |pool, user| pool.patched(&user.pool));

@@ -12,5 +12,5 @@ pub use address::Address;
 pub use listener::{Listener, bind_tcp};
 pub use origin::Origin;
 pub use stream::Stream;
-pub use threads::Threads;
+pub use threads::{Threads, vital};
 pub use wire::{Buffer, Received, Wire};

@@ -5,10 +5,12 @@
 
 use std::cell::Cell;
 use std::io;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::runtime::{Builder, Handle, Runtime};
 
@@ -24,6 +26,13 @@ thread_local! {
 
 pub fn current() -> u16 {
     CURRENT.get()
+}
+
+/// For a task that every client depends on. If it panics, a restart serves them better than a process without it.
+pub async fn vital(task: impl Future<Output = ()>) {
+    if AssertUnwindSafe(task).catch_unwind().await.is_err() {
+        std::process::abort();
+    }
 }
 
 pub struct Threads {

@@ -49,7 +49,8 @@ impl Hub {
     pub fn start(service: Arc<Service>, jitter: Duration) -> Self {
         let (orders, received) = mpsc::unbounded_channel();
         let listeners = Arc::<Listeners>::default();
-        tokio::spawn(Connection { service, jitter, listeners: listeners.clone(), backend: None }.serve(received));
+        let connection = Connection { service, jitter, listeners: listeners.clone(), backend: None };
+        tokio::spawn(crate::net::vital(connection.serve(received)));
         Self { listeners, orders }
     }
 

@@ -156,7 +156,7 @@ impl Backends {
 
     /// Starts opening backends and ending waits.
     pub(super) fn begin_upkeep(self: &Arc<Self>) {
-        tokio::spawn(upkeep::run(Arc::downgrade(self), self.has_waiters.clone()));
+        tokio::spawn(crate::net::vital(upkeep::run(Arc::downgrade(self), self.has_waiters.clone())));
     }
 
     /// Takes new settings. Backends beyond a smaller size are closed as they come free.

@@ -141,7 +141,7 @@ impl Pool {
             }
             return Ok(greeting);
         }
-        let deadline = self.deadline(Instant::now());
+        let deadline = server.login_deadline(self.deadline(Instant::now()));
         let mut failures = 0;
         loop {
             let fallback = greetings.last_known(settings);

@@ -273,8 +273,9 @@ impl Known {
     }
 
     fn label<'a>(&mut self, config: &Config, entry: &Database, user: &'a str) -> &'a str {
-        let is_named =
-            entry.user.is_some() || config.users.contains_key(user) || config.password(Some(entry), user).is_some();
+        let is_named = entry.user.is_some()
+            || config.users.contains_key(user)
+            || config.users_of(entry).any(|known| known == user);
         if !is_named && self.labelled_users.len() < MAX_USER_LABELS {
             self.labelled_users.insert(user.into());
         }

@@ -12,6 +12,7 @@ use super::choice::Report;
 use super::link::Link;
 use super::{Identity, Server, Service, questions};
 use crate::backend::{Failure, Login};
+use crate::net::vital;
 
 const TICK: Duration = Duration::from_millis(100);
 const CHECK_EVERY: Duration = Duration::from_millis(500);
@@ -33,9 +34,9 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 const RESOLVE_EVERY: Duration = Duration::from_secs(1);
 
 pub fn start(server: &Arc<Server>) {
-    tokio::spawn(every(TICK, Arc::downgrade(server), tick));
+    tokio::spawn(vital(every(TICK, Arc::downgrade(server), tick)));
     for (host, link) in server.links.iter().enumerate() {
-        tokio::spawn(Checks { host, ..Checks::default() }.run(Arc::downgrade(server)));
+        tokio::spawn(vital(Checks { host, ..Checks::default() }.run(Arc::downgrade(server))));
         let name = &link.host.config.host.name;
         if name.parse::<IpAddr>().is_err() && !name.starts_with('/') {
             tokio::spawn(follow_name(Arc::downgrade(server), host));
