@@ -2,6 +2,7 @@
 //!
 //! A transaction counts under the shape of its first statement.
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -22,6 +23,7 @@ const SMOOTHING: u32 = 16;
 /// A shape's usual time can double in this long, so an incident is not learned as normal, but a lasting change is.
 const DOUBLING_TIME: f64 = 60.0;
 const MAX_SHAPES: usize = 4096;
+const MAX_TEXT_BYTES: usize = 8 << 20;
 
 pub fn tier_of(seconds: f64) -> usize {
     TIER_LIMITS.iter().filter(|&&limit| seconds >= limit).count()
@@ -101,6 +103,7 @@ fn notable(unanswered: usize) -> usize {
 #[derive(Default)]
 pub struct Loads {
     by_shape: HashMap<ShapeId, Load>,
+    text_bytes: usize,
     /// The sum over the shapes that have more than a couple.
     unanswered: usize,
     /// The last two different shapes to arrive in each tier.
@@ -112,7 +115,11 @@ impl Loads {
     #[inline]
     pub fn arrive(&mut self, shape: &Arc<Shape>, now: Instant) -> usize {
         let id = id_of(shape);
-        let load = self.by_shape.entry(id).or_insert_with(|| Load {
+        let entry = self.by_shape.entry(id);
+        if let Entry::Vacant(_) = entry {
+            self.text_bytes += shape.text.len();
+        }
+        let load = entry.or_insert_with(|| Load {
             shape: shape.clone(),
             samples: 0,
             held: 0.0,
@@ -210,10 +217,11 @@ impl Loads {
         for id in aged.drain(..) {
             self.by_shape.get_mut(&id).into_iter().for_each(|load| load.running_tier = 0);
         }
-        if self.by_shape.len() > MAX_SHAPES {
+        if self.by_shape.len() > MAX_SHAPES || self.text_bytes > MAX_TEXT_BYTES {
             let mut seen: Vec<_> = self.by_shape.values().map(|load| load.seen).collect();
             let (_, &mut middle, _) = seen.select_nth_unstable(self.by_shape.len() / 2);
             self.by_shape.retain(|_, load| load.present > 0 || load.seen > middle);
+            self.text_bytes = self.by_shape.values().map(|load| load.shape.text.len()).sum();
         }
     }
 

@@ -13,7 +13,7 @@ use crate::protocol::{PgError, code, frontend};
 
 const MAX_SCRAM_MESSAGE: usize = 2048;
 /// PostgreSQL's limit. Cloud providers' tokens are passwords of a few kB.
-const MAX_PASSWORD_MESSAGE: usize = 65_535;
+const MAX_PASSWORD_MESSAGE: usize = 16 << 10;
 const MAX_KNOWN_PASSWORDS: usize = 10_000;
 
 /// Leaves blocking threads free for backends' keys and for name lookups, however many guesses arrive.

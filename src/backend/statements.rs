@@ -138,23 +138,35 @@ impl ServerStatements {
         }
     }
 
-    /// Evicts private slots, and the least recently used if there are too many. Only between transactions, so that
-    /// nothing in flight needs them.
+    /// Evicts private slots, and the least recently used if there are too many. Only between transactions.
     #[inline]
     pub fn tidy(&mut self) {
-        let is_over = |this: &Self, tenths| {
-            this.count() * 10 > MAX_SLOTS * tenths || this.text_bytes * 10 > MAX_TEXT_BYTES * tenths
-        };
         if std::mem::take(&mut self.has_private) {
             let private: Vec<_> = self.slots.keys().filter(|key| key.private.is_some()).cloned().collect();
             private.iter().for_each(|key| self.evict(key));
         }
-        if is_over(self, 10) {
-            let mut by_age: Vec<_> = self.slots.iter().map(|(key, slot)| (slot.used, key.clone())).collect();
-            by_age.sort_unstable_by_key(|entry| std::cmp::Reverse(entry.0));
-            while let Some((_, key)) = by_age.pop().filter(|_| is_over(self, 9)) {
-                self.evict(&key);
-            }
+        if self.is_over(10) {
+            self.evict_oldest();
+        }
+    }
+
+    #[inline]
+    fn is_over(&self, tenths: usize) -> bool {
+        self.count() * 10 > MAX_SLOTS * tenths || self.text_bytes * 10 > MAX_TEXT_BYTES * tenths
+    }
+
+    /// Whether eviction cannot wait for the end of the transaction. It takes more than one statement to get there.
+    #[inline]
+    pub fn is_far_over(&self) -> bool {
+        self.is_over(20)
+    }
+
+    /// Only while nothing is in flight that could need them.
+    pub fn evict_oldest(&mut self) {
+        let mut by_age: Vec<_> = self.slots.iter().map(|(key, slot)| (slot.used, key.clone())).collect();
+        by_age.sort_unstable_by_key(|entry| std::cmp::Reverse(entry.0));
+        while let Some((_, key)) = by_age.pop().filter(|_| self.is_over(9)) {
+            self.evict(&key);
         }
     }
 

@@ -10,8 +10,8 @@ mod lifetime;
 mod tiers;
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
@@ -21,6 +21,7 @@ use key::Key;
 pub use lifetime::Policy;
 use lifetime::{Freshness, Lifetime};
 use metrics::{Counter, Gauge, counter, gauge};
+use parking_lot::Mutex;
 use quick_cache::Weighter;
 use tiers::Tiers;
 use tokio::sync::oneshot;
@@ -37,6 +38,9 @@ use crate::sql::{Kind, Sql};
 const MAX_MERGED_REPLY: usize = 4 << 20;
 /// After this many executions that were lost with their backend, a reader goes alone.
 const MAX_LOSSES: usize = 3;
+/// Large results that have left the cache, or were never in it, and that slow clients have yet to read.
+const MAX_UNREAD: usize = 32 << 20;
+const LARGE_REPLY: usize = 64 << 10;
 const ENTRY_OVERHEAD: usize = 256;
 
 struct Entry {
@@ -72,6 +76,7 @@ pub struct Cache {
     has_rules: AtomicBool,
     entries: quick_cache::sync::Cache<Key, Arc<Entry>, BySize, foldhash::fast::RandomState>,
     flights: Arc<Flights>,
+    large_replies: Mutex<Vec<Weak<Reply>>>,
     hits: Counter,
     stale_hits: Counter,
     misses: Counter,
@@ -135,6 +140,7 @@ impl Cache {
             config: ArcSwap::from_pointee(config.clone()),
             has_rules: (!config.rules.is_empty()).into(),
             flights: Arc::default(),
+            large_replies: Mutex::default(),
             hits: counter!("pgsluice_cache_hits_total"),
             stale_hits: counter!("pgsluice_cache_stale_hits_total"),
             misses: counter!("pgsluice_cache_misses_total"),
@@ -329,22 +335,29 @@ impl Cache {
         tiers: Option<Tiers>,
         sent: Sent,
     ) -> oneshot::Receiver<Outcome> {
-        let Some(tiers) = tiers else {
-            return leader.launch(lease, wanted.read.clone(), wanted.settings.clone(), MAX_MERGED_REPLY, |_| {});
-        };
-        let read = match tiers.hint(sent.at - sent.as_of) {
+        let read = match tiers.and_then(|tiers| tiers.hint(sent.at - sent.as_of)) {
             Some(hint) => wanted.read.with_suffix(hint.as_bytes(), &wanted.pool),
             None => wanted.read.clone(),
         };
+        let max_reply = match tiers {
+            _ if self.unread_bytes() > MAX_UNREAD => LARGE_REPLY,
+            Some(_) => self.config.load().max_entry_size.max(MAX_MERGED_REPLY),
+            None => MAX_MERGED_REPLY,
+        };
         let (cache, key) = (self.clone(), key.clone());
-        let keep = move |reply: &Arc<Reply>| cache.keep(key, reply, tiers.own, sent);
-        leader.launch(
-            lease,
-            read,
-            wanted.settings.clone(),
-            self.config.load().max_entry_size.max(MAX_MERGED_REPLY),
-            keep,
-        )
+        leader.launch(lease, read, wanted.settings.clone(), max_reply, move |reply| {
+            if reply.messages.len() > LARGE_REPLY {
+                cache.large_replies.lock().push(Arc::downgrade(reply));
+            }
+            tiers.into_iter().for_each(|tiers| cache.keep(key.clone(), reply, tiers.own, sent));
+        })
+    }
+
+    fn unread_bytes(&self) -> usize {
+        let mut replies = self.large_replies.lock();
+        replies.retain(|reply| reply.strong_count() > 0);
+        let bytes: usize = replies.iter().filter_map(Weak::upgrade).map(|reply| reply.messages.capacity()).sum();
+        bytes.saturating_sub(self.entries.weight() as usize)
     }
 
     fn keep(&self, key: Key, reply: &Arc<Reply>, policy: Policy, sent: Sent) {

@@ -2,13 +2,14 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use foldhash::HashMap;
 use metrics::{Counter, counter};
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 
 use super::Entrance;
 use super::lobby::Lobby;
@@ -16,7 +17,7 @@ use crate::admission::Bucket;
 use crate::auth::{Access, Authenticator};
 use crate::cache::Cache;
 use crate::config::Config;
-use crate::net::{Origin, Stream, Threads, Wire};
+use crate::net::{Origin, Stragglers, Stream, Threads, Wire};
 use crate::pool::{Pool, Pools};
 use crate::protocol::startup::{CancelKey, Replication, Startup};
 use crate::protocol::{PgError, code};
@@ -52,6 +53,10 @@ pub struct Frontend {
     registry: Mutex<HashMap<i32, Registered>>,
     /// The console's clients, each with its user. It is locked after the registry.
     operators: Mutex<HashMap<i32, (Visitor, String)>>,
+    /// Connections that have yet to say who they are, and to prove it.
+    pub(super) opening: Stragglers,
+    pub(super) authenticating: Stragglers,
+    pub(super) long_statements: Arc<Semaphore>,
     pub(super) logins: Counter,
     failed_logins: Counter,
     failure_log: Bucket,
@@ -105,6 +110,9 @@ impl Frontend {
             clients: AtomicUsize::new(0),
             registry: Mutex::default(),
             operators: Mutex::default(),
+            opening: Stragglers::older_than(Duration::from_secs(2)),
+            authenticating: Stragglers::older_than(Duration::from_secs(5)),
+            long_statements: Arc::new(Semaphore::new(super::long::ROOM)),
             logins: counter!("pgsluice_logins_total"),
             failed_logins: counter!("pgsluice_login_failures_total"),
             failure_log: Bucket::for_log(),
@@ -136,7 +144,7 @@ impl Frontend {
     pub fn accept(self: &Arc<Self>, stream: Stream) {
         let is_full = self.connections.fetch_add(1, Relaxed) >= self.lobby.load().max_connections;
         let seat = Seat { frontend: self.clone(), is_client: false, pid: 0 };
-        if is_full {
+        if is_full && !self.opening.evict() && !self.authenticating.evict() {
             let mut refusal = Vec::new();
             self.refuse_login(None, &too_many_clients(), &mut refusal);
             return stream.send_and_close(&refusal);
@@ -202,9 +210,14 @@ impl Seat {
     /// Counts the connection against `max_clients`.
     pub fn claim(&mut self) -> Result<(), PgError> {
         let (clients, max_clients) = (&self.frontend.clients, self.frontend.lobby.load().max_clients);
-        self.is_client =
-            clients.fetch_update(Relaxed, Relaxed, |count| (count < max_clients).then_some(count + 1)).is_ok();
-        if self.is_client { Ok(()) } else { Err(too_many_clients()) }
+        if clients.fetch_update(Relaxed, Relaxed, |count| (count < max_clients).then_some(count + 1)).is_err() {
+            if !self.frontend.authenticating.evict() {
+                return Err(too_many_clients());
+            }
+            clients.fetch_add(1, Relaxed);
+        }
+        self.is_client = true;
+        Ok(())
     }
 
     /// Gives the client a pid and a cancel key.

@@ -18,7 +18,9 @@ use crate::protocol::{Description, Extended, PgError, Reported, Request, code, f
 use crate::session::{Origin, Prepared, Settings, Transaction, is_plain_application_name};
 use crate::sql::{Kind, Lone, Operand, Sql};
 
-const MAX_CHANNELS: usize = 10_000;
+pub(super) const MAX_CHANNELS: usize = 10_000;
+/// Each keeps a copy of the settings until the whole query is answered.
+const MAX_STEPS: usize = 16;
 
 /// How recently the server must have accepted a Parse for its answer to be repeated.
 #[derive(Clone, Copy)]
@@ -171,6 +173,7 @@ impl Client {
                 Step::One
             }
             (_, Transaction::Failed, _) | (_, _, []) => return None,
+            (_, _, lone) if lone.len() > MAX_STEPS => return None,
             (_, _, [Lone::Signal { .. }]) => Step::Signal(self.signal_call(sql, None)?),
             (_, _, [Lone::BackendPid]) if self.pool.config.pool.mode != Mode::Session => Step::BackendPid,
             (_, Transaction::Deferred(_), _) => return None,

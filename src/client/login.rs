@@ -1,12 +1,13 @@
 //! A new connection: its place in a login storm, its authentication, and its greeting.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use tokio::runtime::Handle;
 use tokio::time::timeout;
 use tracing::{Instrument, Span};
 
-use super::frontend::Seat;
+use super::frontend::{Seat, too_many_clients};
 use super::limits::Watchdog;
 use super::opening::{self, Opened};
 use super::{Client, Frontend, GOODBYE_TIMEOUT, Rights, host, replication};
@@ -21,10 +22,8 @@ use crate::protocol::{PgError, code};
 use crate::session::{Greeting, Session, Settings};
 
 pub(super) async fn log_in(wire: Wire, mut seat: Seat) {
-    let Some(Opened { mut wire, mut startup, origin, is_paced }) = Box::pin(opening::open(wire, &seat.frontend)).await
-    else {
-        return;
-    };
+    let opened = seat.frontend.opening.watch(Box::pin(opening::open(wire, &seat.frontend))).await;
+    let Some(Opened { mut wire, mut startup, origin, is_paced }) = opened.flatten() else { return };
     shorten_names(&mut startup, &seat.frontend);
     if startup.replication == Some(Replication::Physical) {
         choose_server(&mut startup, &seat.frontend);
@@ -160,7 +159,8 @@ async fn authenticate(
     let config = frontend.config();
     let services = |database: &str, dbname: Option<&str>| Some(frontend.pools.site(database, dbname)?.service.clone());
     let caller = Caller { startup, origin, config: &config, services: &services };
-    let authenticated = timeout(config.auth.timeout, frontend.authenticator.authenticate(wire, caller)).await;
+    let exchange = pin!(timeout(config.auth.timeout, frontend.authenticator.authenticate(wire, caller)));
+    let authenticated = frontend.authenticating.watch(exchange).await.ok_or_else(too_many_clients)?;
     authenticated.map_err(|_| PgError::fatal(code::CANCELLED, "canceling authentication due to auth.timeout"))?
 }
 

@@ -11,6 +11,7 @@ mod limits;
 mod lobby;
 mod local;
 mod login;
+mod long;
 mod opening;
 mod peers;
 mod pids;
@@ -130,7 +131,7 @@ impl Client {
             if self.pool.is_superseded() {
                 return Poll::Ready(Ok(()));
             }
-            let has_request = Incoming::peek(&self.wire.input)?.is_some();
+            let has_request = Incoming::peek(&self.wire.input)?.is_some() || self.awaits_long_statement();
             if has_request && self.wire.output.len() < HIGH_WATER {
                 self.watchdog.iter_mut().for_each(|watchdog| watchdog.note_request());
                 return Poll::Ready(Ok(()));
@@ -140,7 +141,7 @@ impl Client {
             } else if !has_request && is_idle && signals.contains(Signals::NOTIFIED) && self.mailbox.is_notified() {
                 continue;
             }
-            if !has_request {
+            if !has_request && !self.awaits_long_statement() {
                 self.wire.trim(0);
                 if let Some(error) =
                     self.poll_limits(cx, if is_idle { Activity::Idle } else { Activity::IdleInTransaction })
@@ -210,7 +211,7 @@ impl Client {
             let is_wanted = |message: &&Arc<[u8]>| {
                 notification_channel(Message(message).body()).is_ok_and(|name| self.session.channels.contains(name))
             };
-            let notifications = self.mailbox.take_notifications();
+            let notifications = self.mailbox.take_notifications(HIGH_WATER);
             for message in notifications.iter().filter(is_wanted) {
                 if !self.shares_listening() && !message.iter().skip(NOTIFICATION_TEXT).all(u8::is_ascii) {
                     let cause = "client_encoding has changed since LISTEN, so a notification cannot be converted";

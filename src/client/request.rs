@@ -55,6 +55,10 @@ pub struct Opening {
 
 impl Client {
     pub(super) async fn serve(&mut self) -> Result<(), Exit> {
+        let room = match self.long_statement() {
+            Some(size) => Some(Box::pin(self.read_long_statement(size)).await?),
+            None => None,
+        };
         if self.answer_trivia()? {
             return Ok(());
         }
@@ -69,7 +73,9 @@ impl Client {
         }
         let shareable = opening.as_ref().and_then(|opening| self.shareable(opening, arrival));
         let pending = shareable.as_ref().map(Shareable::pending);
-        match (self.admit(opening.as_ref(), shareable, arrival).await?, pending) {
+        let admitted = self.admit(opening.as_ref(), shareable, arrival).await?;
+        drop(room);
+        match (admitted, pending) {
             (Ok(Admitted::Lease(lease, pin)), _) => Box::pin(self.relay(lease, pin, opening)).await?,
             (Ok(Admitted::Batched(reply)), Some(pending)) => self.deliver_shared(pending, &reply),
             (Ok(Admitted::Shared(reply)), Some(pending)) => self.stream_shared(pending, &reply).await?,

@@ -12,7 +12,7 @@ use super::schema::{Config, Entries, File, PoolConfig};
 use super::security::AuthConfig;
 use super::setting::{Located, Setting};
 use super::source::Source;
-use super::value::{Given, Password};
+use super::value::Given;
 
 pub const ANY_DATABASE: &str = "*";
 
@@ -150,6 +150,7 @@ mod tests {
 
     use super::*;
     use crate::config::Flags;
+    use crate::config::Password;
 
     fn load(text: &str) -> Result<Config, String> {
         Config::from_yaml(text, Path::new(".")).map_err(|error| error.to_string())

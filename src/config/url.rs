@@ -95,10 +95,10 @@ impl Value for Url {
             }
             parsed.take(&key.to_lowercase(), decoded(value)?).map_err(|cause| format!("the URL's `{key}`: {cause}"))?;
         }
-        if parsed.tls.ca == Some(Given(Some(Roots::System))) {
-            if *parsed.tls.mode.get_or_insert(Given(SslMode::VerifyFull)) != Given(SslMode::VerifyFull) {
-                return Err("the URL's `sslrootcert=system` needs `sslmode=verify-full`".into());
-            }
+        if parsed.tls.ca == Some(Given(Some(Roots::System)))
+            && *parsed.tls.mode.get_or_insert(Given(SslMode::VerifyFull)) != Given(SslMode::VerifyFull)
+        {
+            return Err("the URL's `sslrootcert=system` needs `sslmode=verify-full`".into());
         }
         if parsed.user.is_none() && parsed.password.is_some() {
             return Err("the URL has a password but no user".into());

@@ -3,6 +3,7 @@
 mod address;
 mod listener;
 mod origin;
+mod stragglers;
 mod stream;
 mod threads;
 pub mod tls;
@@ -11,6 +12,7 @@ mod wire;
 pub use address::Address;
 pub use listener::{Listener, bind_tcp};
 pub use origin::Origin;
+pub use stragglers::Stragglers;
 pub use stream::Stream;
 pub use threads::{Threads, vital};
 pub use wire::{Buffer, Received, Wire};

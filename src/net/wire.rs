@@ -15,7 +15,7 @@ use crate::protocol::frame::{Header, Message};
 
 /// Small reads go through one buffer for each thread, and only what arrived is kept.
 const SMALL_READ: usize = 16 << 10;
-/// A connection that fills a small read gets this much of its own.
+/// A connection that fills half a small read gets room of its own, which grows to this with its reads.
 pub(super) const LARGE_READ: usize = 256 << 10;
 
 thread_local! {
@@ -92,13 +92,13 @@ pub struct Wire {
     pub output: Buffer,
     /// The thread that the socket is registered with.
     home: u16,
-    /// The last read was large.
-    streaming: bool,
+    /// The room for the next read, unless that is a small one.
+    room: u32,
 }
 
 impl Wire {
     pub fn new(stream: Stream) -> Self {
-        Self { stream, input: Buffer::default(), output: Buffer::default(), home: threads::current(), streaming: false }
+        Self { stream, input: Buffer::default(), output: Buffer::default(), home: threads::current(), room: 0 }
     }
 
     pub fn is_home(&self) -> bool {
@@ -135,18 +135,20 @@ impl Wire {
     pub fn trim(&mut self, keep: usize) {
         self.input.trim(keep);
         self.output.trim(keep);
-        self.streaming &= !self.input.is_empty();
+        if self.input.is_empty() {
+            self.room = 0;
+        }
     }
 
     /// Reads once. The end of the stream is an error.
     #[inline]
     pub fn poll_fill(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         let read = ready!(match &mut self.stream {
-            Stream::Tcp(socket) => poll_plain(socket, cx, &mut self.input, self.streaming),
-            Stream::Unix(socket) => poll_plain(socket, cx, &mut self.input, self.streaming),
+            Stream::Tcp(socket) => poll_plain(socket, cx, &mut self.input, self.room as usize),
+            Stream::Unix(socket) => poll_plain(socket, cx, &mut self.input, self.room as usize),
             Stream::Tls(tls) => tls.poll_read(cx, &mut self.input),
         })?;
-        self.streaming = read >= SMALL_READ / 2;
+        self.room = if read >= SMALL_READ / 2 { (4 * read).min(LARGE_READ) as u32 } else { 0 };
         Poll::Ready(if read == 0 { Err(closed()) } else { Ok(()) })
     }
 
@@ -195,12 +197,12 @@ fn poll_plain(
     socket: &mut (impl AsyncRead + Unpin),
     cx: &mut Context,
     input: &mut Buffer,
-    is_streaming: bool,
+    room: usize,
 ) -> Poll<io::Result<usize>> {
-    if is_streaming {
+    if room > 0 {
         let tail = input.tail();
-        if tail.capacity() - tail.len() < LARGE_READ / 2 {
-            tail.reserve(LARGE_READ);
+        if tail.capacity() - tail.len() < room / 2 {
+            tail.reserve(room);
         }
         return poll_read_buf(Pin::new(socket), cx, tail);
     }

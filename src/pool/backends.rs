@@ -36,6 +36,8 @@ pub struct Backends {
     pub traffic: Arc<Traffic>,
     /// Differs for every set of backends that the process makes.
     pub id: u64,
+    /// Leases whose clients have stopped reading or sending.
+    pub stalled: AtomicUsize,
     size: AtomicUsize,
     /// They are paused or replaced, so nothing is lent. It changes only under the lock.
     pub(super) is_held: AtomicBool,
@@ -138,6 +140,7 @@ impl Backends {
             stats,
             traffic,
             id,
+            stalled: 0.into(),
             size: entry.pool.size.get().into(),
             is_held: false.into(),
             hold_changed: Notify::new(),

@@ -259,7 +259,7 @@ impl Lane {
     }
 
     async fn stalled(self, mut runner: Runner) {
-        runner.release_followers().iter().for_each(|culprit| culprit.pace.stalled());
+        runner.release_followers();
         self.pool.stats.stalls.increment(1);
         // Reads that were waiting for this lane have waited long enough too.
         self.disband();

@@ -2,7 +2,7 @@
 //!
 //! Labels hold names from the settings, and a bounded number of others. All the databases that `*` serves add up.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -22,6 +22,9 @@ const NOTABLE_WAIT: Duration = Duration::from_millis(25);
 /// A shape gets a series of its own once it uses this share of the pool's time, while there are series left.
 const NOTABLE_SHARE: f64 = 0.05;
 const MAX_SHAPE_SERIES: usize = 50;
+
+/// The shapes that have a series of their own. Pools can share labels, and series outlast pools.
+static SHAPE_SERIES: Mutex<BTreeMap<[Label; 2], HashSet<String>>> = Mutex::new(BTreeMap::new());
 
 /// This pool's part of a gauge.
 struct Part(Gauge, AtomicUsize);
@@ -52,8 +55,6 @@ pub struct Stats {
     batches: Counter,
     batched_reads: Counter,
     parts: [Part; 5],
-    /// The shapes that have a series of their own.
-    shapes: Mutex<HashSet<String>>,
     busiest: Mutex<Option<Arc<Shape>>>,
     holding: Mutex<&'static str>,
     refusal_log: Bucket,
@@ -86,7 +87,6 @@ impl Stats {
             stalls: counter!("pgsluice_batch_stalls_total", labels.iter()),
             batches: counter!("pgsluice_batches_total", labels.iter()),
             batched_reads: counter!("pgsluice_batched_reads_total", labels.iter()),
-            shapes: Mutex::default(),
             busiest: Mutex::default(),
             holding: Mutex::new(POOL_RULE),
             refusal_log: Bucket::for_log(),
@@ -108,7 +108,8 @@ impl Stats {
 
     /// Takes each shape's backend time in seconds, most first.
     pub(super) fn spent(&self, spent: Vec<(Arc<Shape>, f64)>) {
-        let (total, mut shapes) = (spent.iter().map(|spent| spent.1).sum::<f64>(), self.shapes.lock());
+        let (total, mut series) = (spent.iter().map(|spent| spent.1).sum::<f64>(), SHAPE_SERIES.lock());
+        let shapes = series.entry(self.labels.clone()).or_default();
         let count = |shape: String, seconds: f64| {
             let labels: Vec<_> = self.labels.iter().cloned().chain([Label::new("shape", shape)]).collect();
             counter!("pgsluice_shape_backend_microseconds_total", labels).increment((seconds * 1e6) as u64);

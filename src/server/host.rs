@@ -79,7 +79,9 @@ impl Host {
             name,
             fleet,
         });
-        tokio::spawn(super::monitor::every(TICK, Arc::downgrade(&host), |host, now| host.health.tick(now)));
+        tokio::spawn(crate::net::vital(super::monitor::every(TICK, Arc::downgrade(&host), |host, now| {
+            host.health.tick(now)
+        })));
         host
     }
 

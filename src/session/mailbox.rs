@@ -1,5 +1,6 @@
 //! How the rest of the process reaches a client's task: cancels, terminations and notifications.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, AtomicU8, Ordering};
 use std::task::Context;
@@ -30,7 +31,7 @@ bitflags::bitflags! {
 
 #[derive(Default)]
 struct Backlog {
-    messages: Vec<Arc<[u8]>>,
+    messages: VecDeque<Arc<[u8]>>,
     bytes: usize,
 }
 
@@ -97,12 +98,25 @@ impl Mailbox {
             return false;
         }
         backlog.bytes += message.len();
-        backlog.messages.push(self.claim(message, self.backend.load(Ordering::Acquire)).unwrap_or(message.clone()));
+        backlog
+            .messages
+            .push_back(self.claim(message, self.backend.load(Ordering::Acquire)).unwrap_or(message.clone()));
         backlog.messages.len() == 1
     }
 
-    pub fn take_notifications(&self) -> Vec<Arc<[u8]>> {
-        self.lower(Signals::NOTIFIED);
-        self.backlog.lock().take().map(|backlog| backlog.messages).unwrap_or_default()
+    /// Takes about this many bytes of them. The rest stay shared with other listeners, and `NOTIFIED` stays raised.
+    pub fn take_notifications(&self, bytes: usize) -> VecDeque<Arc<[u8]>> {
+        let (mut backlog, mut taken) = (self.backlog.lock(), VecDeque::new());
+        let Some(long) = backlog.as_mut().filter(|backlog| backlog.bytes > bytes) else {
+            self.lower(Signals::NOTIFIED);
+            return backlog.take().map_or(taken, |backlog| backlog.messages);
+        };
+        let left = long.bytes - bytes;
+        while let Some(message) = (long.bytes > left).then(|| long.messages.pop_front()).flatten() {
+            long.bytes -= message.len();
+            taken.push_back(message);
+        }
+        self.raise(Signals::NOTIFIED);
+        taken
     }
 }

@@ -1,6 +1,7 @@
 //! The prepared statements of one client: named, unnamed and SQL-level, in one namespace as in PostgreSQL.
 
 use std::hash::{BuildHasher, Hash, Hasher};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -15,10 +16,15 @@ use crate::sql::{Dialect, Shapes, Sql};
 
 /// Past this, a client's further statements are left on its backend, which it then keeps.
 const MAX_CLIENT_BYTES: usize = 16 << 20;
+/// The same past this, while the different texts of all clients' statements take more than `MAX_HELD_BYTES`.
+const SURE_CLIENT_BYTES: usize = 1 << 20;
+const MAX_HELD_BYTES: usize = 64 << 20;
 const STATEMENT_OVERHEAD: usize = 1024;
 const SHARED_BYTES: u64 = 16 << 20;
 /// In a second. Fewer would not repay a server-side statement, which the server plans six times before it keeps a plan.
 const OFTEN: u32 = 16;
+
+static HELD_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 /// A statement's text and declared parameter types, shared by the clients that prepare it.
 #[derive(Debug)]
@@ -32,6 +38,8 @@ pub struct Text {
     verified: Mutex<Option<(Description, Settings, Instant)>>,
     /// How often it has run in a batch, and since when.
     runs: Mutex<Option<(u32, Instant)>>,
+    /// The clients' named statements that have it.
+    holders: AtomicUsize,
 }
 
 impl PartialEq for Text {
@@ -88,6 +96,18 @@ impl Text {
         *count > OFTEN
     }
 
+    fn hold(&self) {
+        if self.holders.fetch_add(1, Relaxed) == 0 {
+            HELD_BYTES.fetch_add(self.size(), Relaxed);
+        }
+    }
+
+    fn let_go(&self) {
+        if self.holders.fetch_sub(1, Relaxed) == 1 {
+            HELD_BYTES.fetch_sub(self.size(), Relaxed);
+        }
+    }
+
     fn size(&self) -> usize {
         STATEMENT_OVERHEAD + self.text.len() + self.types.len()
     }
@@ -130,8 +150,8 @@ impl Texts {
         self.known.get(&hash).filter(is_same).unwrap_or_else(|| {
             let sql = shapes.analyse(parse.text, dialect);
             let (text, types) = (parse.text.into(), parse.types.into());
-            let text =
-                Arc::new(Text { text, types, sql, dialect, hash, verified: Mutex::default(), runs: Mutex::default() });
+            let (verified, runs, holders) = Default::default();
+            let text = Arc::new(Text { text, types, sql, dialect, hash, verified, runs, holders });
             self.known.insert(hash, text.clone());
             text
         })
@@ -192,13 +212,20 @@ struct Named {
     bytes: usize,
 }
 
+impl Drop for Named {
+    fn drop(&mut self) {
+        self.by_name.values().for_each(|statement| statement.text.let_go());
+    }
+}
+
 impl Statements {
     pub fn get(&self, name: &[u8]) -> Option<&Arc<Prepared>> {
         if name.is_empty() { self.unnamed.as_ref() } else { self.named.as_ref()?.by_name.get(name) }
     }
 
     pub fn is_full(&self) -> bool {
-        self.named.as_ref().is_some_and(|named| named.bytes >= MAX_CLIENT_BYTES)
+        let most = if HELD_BYTES.load(Relaxed) < MAX_HELD_BYTES { MAX_CLIENT_BYTES } else { SURE_CLIENT_BYTES };
+        self.named.as_ref().is_some_and(|named| named.bytes >= most)
     }
 
     pub fn insert(&mut self, statement: Arc<Prepared>) {
@@ -209,6 +236,7 @@ impl Statements {
         self.remove(&statement.name);
         let named = self.named.get_or_insert_default();
         named.bytes += statement.text.size();
+        statement.text.hold();
         named.by_name.insert(statement.name.clone(), statement);
     }
 
@@ -217,15 +245,18 @@ impl Statements {
             return self.unnamed.take();
         }
         let named = self.named.as_mut()?;
-        named.by_name.remove(name).inspect(|removed| named.bytes -= removed.text.size())
+        let removed = named.by_name.remove(name)?;
+        named.bytes -= removed.text.size();
+        removed.text.let_go();
+        Some(removed)
     }
 
     /// Takes each statement's text from another pool. The types that the client was told stay.
     pub fn adopt(&mut self, texts: &Texts, shapes: &Shapes) {
-        let named = self.named.iter_mut().flat_map(|named| named.by_name.values_mut());
-        for statement in named.chain(&mut self.unnamed) {
+        let old = std::mem::take(self);
+        for statement in old.named.iter().flat_map(|named| named.by_name.values()).chain(&old.unnamed) {
             let text = texts.with_suffix(&statement.text, b"", shapes);
-            *statement = Arc::new(Prepared { text, ..Prepared::clone(statement) });
+            self.insert(Arc::new(Prepared { text, ..Prepared::clone(statement) }));
         }
     }
 

@@ -30,6 +30,8 @@ pub struct Pace {
     reused: AtomicU32,
     /// Shared executions to skip, after a result that was too large to share.
     too_large: AtomicU32,
+    /// Runs to keep out of other shapes' transactions, after it failed one.
+    unsociable: AtomicU32,
 }
 
 fn average(cell: &AtomicU32, sample: u32) -> u32 {
@@ -37,6 +39,12 @@ fn average(cell: &AtomicU32, sample: u32) -> u32 {
     let new = if old == 0 { sample } else { old - old / 64 + sample / 64 };
     cell.store(new, Relaxed);
     new
+}
+
+/// Counts a penalty down.
+#[inline]
+fn has_served(runs: &AtomicU32) -> bool {
+    runs.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err()
 }
 
 impl Pace {
@@ -96,13 +104,22 @@ impl Pace {
         }
     }
 
+    pub fn failed_its_company(&self) {
+        self.unsociable.store(PENALTY as u32, Relaxed);
+    }
+
+    #[inline]
+    pub fn may_have_company(&self) -> bool {
+        has_served(&self.unsociable)
+    }
+
     pub fn was_too_large(&self) {
         self.too_large.store(PENALTY as u32, Relaxed);
     }
 
     /// Whether its result is likely to be small enough to share.
     pub fn may_share(&self) -> bool {
-        self.too_large.fetch_update(Relaxed, Relaxed, |skips| skips.checked_sub(1)).is_err()
+        has_served(&self.too_large)
     }
 }
 

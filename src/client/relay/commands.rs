@@ -11,6 +11,8 @@ use super::note::{Note, Sequel};
 use super::{Pause, Relay};
 use crate::backend::SlotName;
 use crate::cache::Bypass;
+use crate::client::incoming::MAX_STATEMENT;
+use crate::client::local::MAX_CHANNELS;
 use crate::client::pids::SignalCall;
 use crate::client::{Exit, Incoming};
 use crate::config::Mode;
@@ -297,7 +299,8 @@ impl Relay<'_> {
         if !self.expose_executed(sql) {
             return Err(self.hold());
         }
-        if let Some(error) = details.executes.iter().find_map(|name| self.refusal_to_execute(name)) {
+        let refusal = details.executes.iter().find_map(|name| self.refusal_to_execute(name));
+        if let Some(error) = refusal.or_else(|| self.refusal_of_commands(&details.commands)) {
             self.fail_with(error);
             return Err(Forwarded::Held);
         }
@@ -328,6 +331,21 @@ impl Relay<'_> {
             }
         }
         Ok(edits)
+    }
+
+    /// What is kept or sent for each command must not add up without end.
+    fn refusal_of_commands(&self, commands: &[Command]) -> Option<PgError> {
+        let resets = commands.iter().filter(|command| matches!(command.action, Action::Reset { .. })).count();
+        let restored = self.client.session.startup.settings.values().map(|(name, value)| name.len() + value.len());
+        let unlistens = commands.iter().any(|command| matches!(command.action, Action::Unlisten(_)));
+        let cause = if resets > 1 && resets * restored.sum::<usize>() > MAX_STATEMENT {
+            "too many RESETs in one query"
+        } else if unlistens && self.footprint.unlistens.len() > MAX_CHANNELS {
+            "too many UNLISTENs in one transaction"
+        } else {
+            return None;
+        };
+        Some(PgError::error(code::LIMIT_EXCEEDED, cause))
     }
 
     /// A command that hides behind an EXECUTE could not be followed.

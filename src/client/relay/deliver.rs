@@ -30,6 +30,7 @@ impl Relay<'_> {
             self.lease.meter.usage.set_in_transaction(self.status != Status::Idle || self.ledger.is_unsynced());
             let flow = &mut self.flow;
             (flow.is_held, flow.names_changed, flow.unnamed_changed, flow.describing) = (false, None, None, None);
+            flow.text_owed = 0;
             flow.must_finish &= self.ledger.is_unsynced();
         }
         delivered

@@ -15,6 +15,8 @@ use crate::session::Transaction;
 use crate::sql::Effects;
 
 const MAX_OWED: usize = 4096;
+/// The notes of Parses keep their texts.
+const MAX_TEXT_OWED: usize = 4 << 20;
 /// A pipeline gives way to waiting clients after this many transactions.
 const GROUPS_PER_TURN: u32 = 256;
 /// The portal for our own statements, which must not replace the client's unnamed one.
@@ -91,7 +93,12 @@ impl Relay<'_> {
             return false;
         }
         let starts_group = self.flow.has_worked && !self.ledger.is_unsynced();
-        if (starts_group && self.must_rest_first()) || self.ledger.len() >= MAX_OWED {
+        let statements = &mut self.lease.backend.statements;
+        if self.ledger.is_empty() && statements.is_far_over() {
+            statements.evict_oldest();
+        }
+        let is_full = self.ledger.len() >= MAX_OWED || self.flow.text_owed > MAX_TEXT_OWED || statements.is_far_over();
+        if is_full || (starts_group && self.must_rest_first()) {
             self.hold();
             return false;
         }

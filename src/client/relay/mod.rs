@@ -17,6 +17,7 @@ mod harvest;
 mod note;
 mod prepare;
 mod settle;
+mod stall;
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -60,6 +61,7 @@ pub struct Relay<'a> {
     cancelling: Option<JoinHandle<std::io::Result<()>>>,
     /// The last client, which hears that its ROLLBACK has run when this is dropped.
     predecessor: Option<oneshot::Sender<()>>,
+    stall: Option<stall::Stall>,
     /// Why the backend cannot be handed on.
     spoiled: Option<&'static str>,
     /// Its connection has failed, or is in an unknown state.
@@ -76,6 +78,8 @@ struct Flow {
     /// Nothing more is forwarded until nothing is owed.
     is_held: bool,
     is_copying_in: bool,
+    /// The size of the Parses that were sent since nothing was owed.
+    text_owed: usize,
     /// Counts Syncs and queries: an error skips the rest of one group.
     group: u32,
     /// Counts the statements that have been answered.
@@ -161,6 +165,7 @@ impl<'a> Relay<'a> {
             harvesting: None,
             cancelling: None,
             predecessor: None,
+            stall: None,
             spoiled: None,
             is_broken: false,
         };
@@ -233,7 +238,10 @@ impl<'a> Relay<'a> {
                 }
             }
             has_moved |= self.client.poll_socket(cx)?;
-            if !has_moved && !self.poll_limits(cx)? {
+            if has_moved {
+                self.stall = None;
+            } else if !self.poll_limits(cx)? {
+                self.poll_stall(cx)?;
                 return Poll::Pending;
             }
         }

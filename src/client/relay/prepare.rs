@@ -19,6 +19,9 @@ use crate::protocol::{Ask, Description, PgError, code};
 use crate::session::{Origin, Prepared};
 use crate::sql::Effects;
 
+/// Of those that need attention, which are searched one by one.
+const MAX_PORTALS: usize = 1000;
+
 /// Where on the backend a client's statement is.
 enum Place {
     /// Under the client's own name.
@@ -65,6 +68,7 @@ impl Relay<'_> {
         if (!parse.name.is_empty() && self.is_in_doubt(parse.name)) || !self.expose_executed(&text.sql) {
             return Ok(self.hold());
         }
+        self.flow.text_owed += message.size;
         let statement = Prepared::new(parse.name, text, self.client.origin_of_parse());
         let statements = &self.client.session.statements;
         let sequel = if parse.name.is_empty() {
@@ -105,6 +109,10 @@ impl Relay<'_> {
         if let Some(statement) = &statement {
             if let Some(error) = self.refusal_to_parse_again(statement) {
                 self.fail_with(error);
+                return Ok(Forwarded::Held);
+            }
+            if self.portals.len() >= MAX_PORTALS && needs_attention(statement) {
+                self.fail_with(PgError::error(code::LIMIT_EXCEEDED, "too many open portals that act on the session"));
                 return Ok(Forwarded::Held);
             }
             let (text, sql) = (&statement.text.text, &statement.text.sql);

@@ -68,6 +68,8 @@ pub struct Runner {
     is_misnamed: bool,
     /// Its lease is not counted under the shapes of its reads.
     is_batch: bool,
+    /// A transaction of several shapes has stalled, and its cancel will show which one did it.
+    seeks_culprit: bool,
     max_reply: usize,
     flights: VecDeque<Flight>,
     /// Of the first flight.
@@ -122,6 +124,7 @@ impl Runner {
             settings: settings.clone(),
             is_misnamed,
             is_batch: false,
+            seeks_culprit: false,
             max_reply,
             flights,
             reply,
@@ -138,13 +141,20 @@ impl Runner {
         SlotKey { text: text.clone(), context: self.settings.parse_context().clone(), private: None }
     }
 
-    /// A read is slow: the others are sent off to run elsewhere. Returns its shape.
-    pub fn release_followers(&mut self) -> Option<Arc<Shape>> {
+    /// A read is slow: the others are sent off to run elsewhere.
+    pub fn release_followers(&mut self) {
         // The server says nothing of a transaction until it ends, so of reads that share one, any may be the slow one.
-        let first = self.flights.iter().position(|flight| flight.ends_with != Ending::Description)?;
+        let Some(first) = self.flights.iter().position(|flight| flight.ends_with != Ending::Description) else {
+            return;
+        };
         let stays = usize::from(self.flights[first].is_as_if_alone);
         self.flights.iter_mut().skip(first + stays).for_each(|flight| flight.answer(Answer::Alone));
-        Some(self.flights[first].shape.clone())
+        let last = self.flights.iter().position(|flight| flight.ends_with == Ending::Ready).unwrap_or(first);
+        let suspect = &self.flights[first].shape;
+        self.seeks_culprit = !Arc::ptr_eq(suspect, &self.flights[last].shape);
+        if !self.seeks_culprit {
+            suspect.pace.stalled();
+        }
     }
 
     /// A read that waited for a migration's lock has run code that its verdict did not see.

@@ -135,6 +135,10 @@ impl Runner {
         let Some(flight) = self.flights.front_mut().filter(|_| !error.is_fatal()) else {
             return Err(io::Error::other(error));
         };
+        if std::mem::take(&mut self.seeks_culprit) {
+            flight.shape.pace.stalled();
+        }
+        flight.shape.pace.failed_its_company();
         // These speak of the statement and not of the read: it is stale or gone, or its name would show.
         let is_about_slot = [code::NOT_SUPPORTED, "26000", code::PROTOCOL_VIOLATION].iter().any(|code| error.is(code));
         // Under a plan made for its values, it might have failed at another point.

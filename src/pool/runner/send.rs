@@ -1,8 +1,8 @@
 //! Writes a batch.
 //!
-//! Most of what a point read costs the server is planning it, and the write and wake-up that follow its Sync. So reads
-//! of one prepared text go together and share a Sync, unnamed ones share a server-side statement, and simple ones of
-//! one shape go in one query.
+//! Most of what a point read costs the server is planning it, and the write and wake-up that follow its Sync. So extended
+//! reads share a Sync, unnamed ones of one text share a server-side statement, and simple ones of one shape go in one
+//! query.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -46,20 +46,38 @@ fn is_plain(text: &[u8]) -> bool {
     text.is_ascii() && memchr::memchr2(b'\\', b'$', text).is_none()
 }
 
-/// Moves each read up to the first of its kin, and says for each whether the next is of its kin.
-fn gather(reads: &mut Vec<Pending>) -> Vec<(Pending, bool)> {
+/// What follows a read in its batch.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Next {
+    Kin,
+    /// A read of another text that may share its transaction. The locks that they add up to are held for no longer
+    /// than it takes a batch to stall.
+    Company,
+    Stranger,
+}
+
+/// Moves each read up to the first of its kin.
+fn gather(reads: &mut Vec<Pending>) -> Vec<(Pending, Next)> {
     let mut kins = Vec::new();
-    let mut number = |kin: Option<Kin>| {
-        kins.iter().position(|known| kin.is_some() && *known == kin).unwrap_or_else(|| {
+    let mut place = |read: &Read| {
+        let kin = kin(read);
+        let number = kins.iter().position(|known| kin.is_some() && *known == kin).unwrap_or_else(|| {
             kins.push(kin);
             kins.len() - 1
+        });
+        (number, matches!(kin, Some(Kin::Named(_) | Kin::Unnamed(_))) && read.shape.pace.may_have_company())
+    };
+    let mut placed: Vec<_> = reads.drain(..).map(|pending| (place(&pending.0), pending)).collect();
+    placed.sort_by_key(|((number, _), _)| *number);
+    let mut placed = placed.into_iter().peekable();
+    let next = || {
+        let ((number, is_sociable), pending) = placed.next()?;
+        Some(match placed.peek().map(|next| next.0) {
+            Some((next, _)) if next == number => (pending, Next::Kin),
+            Some((_, true)) if is_sociable => (pending, Next::Company),
+            _ => (pending, Next::Stranger),
         })
     };
-    let mut numbered: Vec<_> = reads.drain(..).map(|pending| (number(kin(&pending.0)), pending)).collect();
-    numbered.sort_by_key(|(number, _)| *number);
-    let mut numbered = numbered.into_iter().peekable();
-    let next =
-        || numbered.next().map(|(number, pending)| (pending, numbered.peek().is_some_and(|next| next.0 == number)));
     std::iter::from_fn(next).collect()
 }
 
@@ -75,7 +93,8 @@ impl Runner {
         // Here each statement takes a snapshot of its own, and a transaction of reads cannot fail at its end.
         let may_share_sync = self.lease.pool().reads_committed_by_default(&self.settings);
         let (mut reused, mut query) = (None, Vec::new());
-        for ((read, recipient), has_kin) in gather(reads) {
+        for ((read, recipient), next) in gather(reads) {
+            let shares_sync = may_share_sync && next != Next::Stranger;
             let Read { shape, bytes, extended, effects, .. } = read;
             // A generic plan locks every partition. Only a batch is watched for stalls.
             let may_reuse = self.is_batch && !effects.intersects(Effects::PARTITIONED | Effects::FOLDS);
@@ -83,8 +102,8 @@ impl Runner {
                 recipient: Some(recipient),
                 shape,
                 extended,
-                ends_with: if has_kin && may_share_sync { Ending::Result } else { Ending::Ready },
-                is_as_if_alone: !(has_kin && may_share_sync) && self.is_between_transactions(),
+                ends_with: if shares_sync { Ending::Result } else { Ending::Ready },
+                is_as_if_alone: !shares_sync && self.is_between_transactions(),
                 slot: None,
                 proves: None,
                 is_parsed: true,
@@ -106,7 +125,7 @@ impl Runner {
                 }
             }
             self.flights.push_back(flight);
-            reused.take_if(|_| !has_kin);
+            reused.take_if(|_| next != Next::Kin);
         }
         self.lease.meter.start();
     }
