@@ -106,7 +106,7 @@ impl Default for Batches {
         Self(Mutex::new(Inner {
             groups: HashMap::default(),
             last_settings: None,
-            width: Climber::new(FEWEST_LANES, Margins { up: 1.15, down: 1.0 }),
+            width: Climber::new(FEWEST_LANES, Margins { up: 1.15, down: 0.95 }).wary(),
             is_distant: false,
             per_read: SLICE / 16,
             window: Window::new(Instant::now()),
