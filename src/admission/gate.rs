@@ -129,6 +129,14 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn a_rate_holds_when_its_tokens_fall_due_faster_than_timers_fire() {
+        let gate = Gate::new("rule", "", Rate { per_second: 4000.0, burst: 1.try_into().unwrap() }, 1000);
+        let start = Instant::now();
+        futures_util::future::join_all((0..401).map(|_| gate.pass((start + Duration::from_secs(9)).into_std()))).await;
+        assert!((100..=102).contains(&start.elapsed().as_millis()), "{:?}", start.elapsed());
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn lines_take_turns() {
         let gate = Gate::new("rule", "", Rate { per_second: 10.0, burst: 1.try_into().unwrap() }, 100);
         let (crowded, empty, start) = (Mutex::new(()), Mutex::new(()), Instant::now());

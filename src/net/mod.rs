@@ -14,5 +14,5 @@ pub use listener::{Listener, bind_tcp};
 pub use origin::Origin;
 pub use stragglers::Stragglers;
 pub use stream::Stream;
-pub use threads::{Threads, vital};
+pub use threads::{Threads, note_batch, vital};
 pub use wire::{Buffer, Received, Wire};

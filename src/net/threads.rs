@@ -19,13 +19,21 @@ const PERIOD: Duration = Duration::from_millis(250);
 /// In cores for each thread in use.
 const SPREAD_ABOVE: f64 = 0.8;
 const GATHER_BELOW: f64 = 0.5;
+/// A thread that is at work or waiting for a core for this share of its time counts as a whole core.
+const STARVED_ABOVE: f64 = 0.97;
 
 thread_local! {
     static CURRENT: Cell<u16> = const { Cell::new(0) };
+    static HAS_BATCHED: Cell<bool> = const { Cell::new(false) };
 }
 
 pub fn current() -> u16 {
     CURRENT.get()
+}
+
+/// A thread that waits for a core makes larger batches, so that wait is no reason to spread its clients.
+pub fn note_batch() {
+    HAS_BATCHED.set(true);
 }
 
 /// For a task that every client depends on. If it panics, a restart serves them better than a process without it.
@@ -85,10 +93,15 @@ impl Threads {
     async fn balance(self: Arc<Self>, fewest: usize) {
         let (index, gauge) = (usize::from(current()), metrics::gauge!("pgsluice_threads_in_use"));
         let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+        let (runtime, mut was_starved) = (Handle::current().metrics(), false);
         loop {
-            let (start, spent) = (Instant::now(), cpu_time());
+            let (start, spent, awake) = (Instant::now(), cpu_time(), runtime.worker_total_busy_duration(0));
             tokio::time::sleep(PERIOD).await;
-            let load = cpu_time().saturating_sub(spent).div_duration_f64(start.elapsed());
+            let share = |time: Duration| time.div_duration_f64(start.elapsed());
+            let is_starved =
+                !HAS_BATCHED.take() && share(runtime.worker_total_busy_duration(0) - awake) > STARVED_ABOVE;
+            let stays_starved = std::mem::replace(&mut was_starved, is_starved) && is_starved;
+            let load = if stays_starved { 1.0 } else { share(cpu_time().saturating_sub(spent)) };
             self.loads[index].store(load.to_bits(), Relaxed);
             if index == 0 {
                 let cores = self.loads.iter().map(|load| f64::from_bits(load.load(Relaxed))).sum();

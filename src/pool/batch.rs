@@ -224,6 +224,9 @@ impl Lane {
                     Err(_) => return,
                 }
                 pool.stats.batched(reads);
+                if reads > 1 {
+                    crate::net::note_batch();
+                }
                 if runner.has_met_migration() {
                     self.disband();
                     return runner.see_out().await;

@@ -104,6 +104,14 @@ impl<Note> Ledger<Note> {
 mod tests {
     use super::*;
 
+    #[test]
+    fn an_error_at_a_flush_skips_to_the_sync() {
+        let mut ledger = Ledger::default();
+        ledger.push(Ask::Execute, ());
+        ledger.complete(PORTAL_SUSPENDED);
+        assert!(ledger.fail().is_empty() && ledger.is_skipping());
+    }
+
     fn ledger(asks: &[Ask]) -> Ledger<usize> {
         let mut ledger = Ledger::default();
         asks.iter().enumerate().for_each(|(index, &ask)| ledger.push(ask, index));

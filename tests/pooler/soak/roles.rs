@@ -18,7 +18,7 @@ pub const SCHEMA: &str = "
 
 type Role = fn(&mut Visitor, &mut Tally) -> Result<(), Mishap>;
 
-pub const ROLES: [Role; 5] = [transfer, read_as_tenant, read_labels, listen, read_labels];
+pub const ROLES: [Role; 6] = [transfer, read_as_tenant, read_labels, listen, read_labels, read_in_transactions];
 
 #[derive(Default)]
 pub struct Tally {
@@ -90,13 +90,27 @@ fn read_labels(visitor: &mut Visitor, tally: &mut Tally) -> Result<(), Mishap> {
     visitor.arrive(&[parse("label", LABEL), sync()])?;
     for _ in 0..10 {
         let id = visitor.random.random_range(0..100).to_string();
-        let request = match visitor.random.random_range(0..4) {
+        let request = match visitor.random.random_range(0..5) {
+            4 => vec![extended("SELECT 'label ' || tenant FROM generate_series($1::int, $1) tenant", &[&id]), sync()],
             0 => vec![run("label", &[&id]), sync()],
             1 => vec![extended(LABEL, &[&id]), sync()],
             2 => vec![query(LABEL.replace("$1", &id))],
             _ => vec![extended(&format!("{LABEL} /* pgsluice: ttl=1s stale=2s */"), &[&id]), sync()],
         };
         tally.check(visitor.ask(&request)?.value(), format!("label {id}"));
+    }
+    Ok(())
+}
+
+/// As an ORM does. Its transaction is read-only, which no other visitor's may become.
+fn read_in_transactions(visitor: &mut Visitor, tally: &mut Tally) -> Result<(), Mishap> {
+    visitor.arrive(&[query(";")])?;
+    for _ in 0..10 {
+        let id = visitor.random.random_range(0..100);
+        visitor.ask(&[query("BEGIN READ ONLY")])?;
+        let label = visitor.ask(&[query(format!("SELECT label FROM labels WHERE id = {id}"))])?;
+        tally.check(label.value(), format!("label {id}"));
+        visitor.ask(&[query("ROLLBACK")])?;
     }
     Ok(())
 }
