@@ -37,8 +37,8 @@ pub fn all() -> Vec<Workload> {
     let crowded = Setup { poolers_only: true, ..plain };
     let (tls, tls_throughout) = (Setup { tls: Tls::Clients, ..plain }, Setup { tls: Tls::ClientsAndServer, ..plain });
     let orm = format!("BEGIN;\n{READ}\nROLLBACK;");
-    let pipeline = format!("\\startpipeline\n{}\\endpipeline", format!("{READ}\n").repeat(500));
-    let long = format!("SELECT abalance, length('{}') FROM pgbench_accounts WHERE aid = :aid;", "x".repeat(50_000));
+    let pipeline = |reads| format!("\\startpipeline\n{}\\endpipeline", format!("{READ}\n").repeat(reads));
+    let long = |size| format!("SELECT abalance, length('{}') FROM pgbench_accounts WHERE aid = :aid;", "x".repeat(size));
     let rows = |count: u32| format!("SELECT :aid, repeat('x', 10000) FROM generate_series(1, {count});");
     vec![
         core("prepared", "point reads, prepared, 200 clients", script("-Mprepared -c200", READ)),
@@ -63,20 +63,26 @@ pub fn all() -> Vec<Workload> {
         more("huge", "100 MB results, 2 clients", script("-Mprepared -c2", &rows(10_000))),
         more("copy-in", "COPY of 10 MB to the server, 4 clients", Looping(4, CopyIn(100_000))),
         more("copy-out", "COPY of 10 MB from the server, 4 clients", Looping(4, Query(COPY_OUT))),
-        more("pipeline", "pipelines of 500 reads, 8 clients", script("-Mextended -c8", &pipeline)),
+        more("pipeline", "pipelines of 500 reads, 8 clients", script("-Mextended -c8", &pipeline(500))),
         more("unix", "prepared reads over a Unix socket, 200 clients", script("-Mprepared -c200", READ))
             .with(Setup { unix_socket: true, ..plain }),
         more("session", "prepared reads in session mode, 16 clients", script("-Mprepared -c16", READ))
             .with(Setup { session_mode: true, ..plain }),
         more("tenant", "a SET before each read, 200 clients; peers lose or leak it", script("-Msimple -c200", TENANT)),
         more("statements", "1,000 distinct prepared statements, 32 clients", Looping(32, Prepared(1_000))),
-        more("long", "50 KB statements, 32 clients", script("-Mextended -c32", &long)),
+        more("long", "50 KB statements, 32 clients", script("-Mextended -c32", &long(50_000))),
         more("pools", "prepared reads, 500 pools of one client each", Looping(500, Prepared(1)))
             .with(Setup { aliases: 499, ..crowded }),
         more("notify", "deliveries to 200 listeners; peers in session mode", Notify(200))
             .with(Setup { peer_sessions: Some(220), ..plain }),
         more("far", "prepared reads, 200 clients, 1 ms more for each trip to the server", script("-Mprepared -c200", READ))
             .with(Setup { delay: Some(Duration::from_millis(1)), ..plain }),
+        more("tenfold-huge", "1 GB results, 2 clients", script("-Mprepared -c2", &rows(100_000))),
+        more("tenfold-copy", "COPY of 100 MB to the server, 4 clients", Looping(4, CopyIn(1_000_000))),
+        more("tenfold-pipeline", "pipelines of 5,000 reads, 8 clients", script("-Mextended -c8", &pipeline(5_000))),
+        more("tenfold-statements", "10,000 distinct prepared statements, 32 clients", Looping(32, Prepared(10_000))),
+        more("tenfold-long", "500 KB statements, 32 clients", script("-Mextended -c32", &long(500_000))),
+        more("tenfold-notify", "deliveries to 2,000 listeners, more than peers have sessions for", Notify(2_000)).with(crowded),
         more("overload-0.5x", "goodput of heavy reads that hang up after 1 s, at half of capacity", Overload(0.5)),
         more("overload-1x", "the same at capacity", Overload(1.0)),
         more("overload-1.5x", "the same at 1.5 times capacity", Overload(1.5)),

@@ -15,7 +15,7 @@ use crate::protocol::frame::{Header, Message};
 
 /// Small reads go through one buffer for each thread, and only what arrived is kept.
 const SMALL_READ: usize = 16 << 10;
-/// A connection that fills half a small read gets room of its own, which grows to this with its reads.
+/// A connection that keeps filling small reads gets room of its own, which grows to this.
 pub(super) const LARGE_READ: usize = 256 << 10;
 
 thread_local! {
@@ -92,13 +92,13 @@ pub struct Wire {
     pub output: Buffer,
     /// The thread that the socket is registered with.
     home: u16,
-    /// The room for the next read, unless that is a small one.
-    room: u32,
+    /// The bytes of the large reads that have come in a row, up to `LARGE_READ`.
+    streak: u32,
 }
 
 impl Wire {
     pub fn new(stream: Stream) -> Self {
-        Self { stream, input: Buffer::default(), output: Buffer::default(), home: threads::current(), room: 0 }
+        Self { stream, input: Buffer::default(), output: Buffer::default(), home: threads::current(), streak: 0 }
     }
 
     pub fn is_home(&self) -> bool {
@@ -136,7 +136,7 @@ impl Wire {
         self.input.trim(keep);
         self.output.trim(keep);
         if self.input.is_empty() {
-            self.room = 0;
+            self.streak = 0;
         }
     }
 
@@ -144,11 +144,11 @@ impl Wire {
     #[inline]
     pub fn poll_fill(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         let read = ready!(match &mut self.stream {
-            Stream::Tcp(socket) => poll_plain(socket, cx, &mut self.input, self.room as usize),
-            Stream::Unix(socket) => poll_plain(socket, cx, &mut self.input, self.room as usize),
+            Stream::Tcp(socket) => poll_plain(socket, cx, &mut self.input, self.streak as usize),
+            Stream::Unix(socket) => poll_plain(socket, cx, &mut self.input, self.streak as usize),
             Stream::Tls(tls) => tls.poll_read(cx, &mut self.input),
         })?;
-        self.room = if read >= SMALL_READ / 2 { (4 * read).min(LARGE_READ) as u32 } else { 0 };
+        self.streak = if read >= SMALL_READ / 2 { (self.streak as usize + read).min(LARGE_READ) as u32 } else { 0 };
         Poll::Ready(if read == 0 { Err(closed()) } else { Ok(()) })
     }
 
@@ -197,10 +197,10 @@ fn poll_plain(
     socket: &mut (impl AsyncRead + Unpin),
     cx: &mut Context,
     input: &mut Buffer,
-    room: usize,
+    streak: usize,
 ) -> Poll<io::Result<usize>> {
-    if room > 0 {
-        let tail = input.tail();
+    if streak >= SMALL_READ {
+        let (tail, room) = (input.tail(), (4 * streak).min(LARGE_READ));
         if tail.capacity() - tail.len() < room / 2 {
             tail.reserve(room);
         }
