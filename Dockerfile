@@ -20,6 +20,7 @@ CMD ["work"]
 
 # Last, so that it is the default target.
 FROM ${RUNTIME_IMAGE} AS pgsluice
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /src/target/release/pgsluice /usr/local/bin/
 USER 65534:65534
 ENV PGSLUICE_LISTEN=0.0.0.0:6432 PGSLUICE_HTTP=0.0.0.0:9127

@@ -31,10 +31,11 @@ users:
 auth:
   method: scram-sha-256           # or md5, password, cert, peer, trust, reject; used when there is no hba_file
   # hba_file: pg_hba.conf         # relative paths start from this file's folder
+  # ident_file: pg_ident.conf     # the maps that its rules name
   # userlist: userlist.txt
   # user: lookup                  # looks passwords up on the server
 
-# tls: {cert: server.crt, key: server.key, mode: require}   # from clients; off without a certificate
+# tls: {cert: server.crt, key: server.key, ca: ca.crt, mode: require}   # from clients; off without a certificate
 
 server_tls:
   mode: prefer                    # as libpq's sslmode

@@ -55,7 +55,10 @@ impl From<Refusal> for PgError {
                     Trouble::NoHost => "no host has suited the database's target for longer than failover_wait",
                     Trouble::TwoPrimaries => "several hosts claim to be the primary, so none is used",
                 };
-                (message.into(), "Keep this connection, and retry after a random pause of a second or more.")
+                (
+                    message.into(),
+                    "Retry after a random pause of a second or more. An open connection need not be closed.",
+                )
             }
         };
         PgError::error(code::REFUSED, message).with_hint(hint)

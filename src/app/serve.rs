@@ -67,7 +67,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     }
     let (mut accepting, is_open) = (JoinSet::new(), watch::Sender::new(()));
     let listeners = Listener::open_all(&config)?;
-    let _pid_file = config.pid_file.as_deref().map(PidFile::write).transpose()?;
+    let _pid_file = config.pid_file.as_deref().map(|path| PidFile::write(path, config.reuse_port)).transpose()?;
     for listener in listeners {
         tracing::info!(address = %listener, max_clients = limits.clients, "listening");
         accepting.spawn(vital(accept_until(is_open.subscribe(), listener, frontend.clone())));

@@ -133,6 +133,7 @@ impl<'a> Attempt<'a> {
                 };
                 return answer.map_err(|cause| self.failed(method, cause));
             }
+            (Standing::Unlisted, None) => (Arc::default(), Some("the database is not listed, nor is the user".into())),
             (Standing::Unlisted, _) if is_private => (Arc::default(), Some("the user is not listed".into())),
             (Standing::Unlisted, _) => {
                 (Arc::default(), Some("an unlisted user needs TLS, loopback or a Unix socket".into()))

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use metrics::{Counter, counter};
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::mpsc;
 
 use super::Entrance;
 use super::lobby::Lobby;
@@ -53,10 +53,9 @@ pub struct Frontend {
     registry: Mutex<HashMap<i32, Registered>>,
     /// The console's clients, each with its user. It is locked after the registry.
     operators: Mutex<HashMap<i32, (Visitor, String)>>,
-    /// Connections that have yet to say who they are, and to prove it.
-    pub(super) opening: Stragglers,
-    pub(super) authenticating: Stragglers,
-    pub(super) long_statements: Arc<Semaphore>,
+    /// Connections that have yet to log in, by whether they count against `max_clients`.
+    pub(super) unseated: Stragglers,
+    pub(super) seated: Stragglers,
     pub(super) logins: Counter,
     failed_logins: Counter,
     failure_log: Bucket,
@@ -110,9 +109,8 @@ impl Frontend {
             clients: AtomicUsize::new(0),
             registry: Mutex::default(),
             operators: Mutex::default(),
-            opening: Stragglers::older_than(Duration::from_secs(2)),
-            authenticating: Stragglers::older_than(Duration::from_secs(5)),
-            long_statements: Arc::new(Semaphore::new(super::long::ROOM)),
+            unseated: Stragglers::older_than(Duration::from_secs(2)),
+            seated: Stragglers::older_than(Duration::from_secs(5)),
             logins: counter!("pgsluice_logins_total"),
             failed_logins: counter!("pgsluice_login_failures_total"),
             failure_log: Bucket::for_log(),
@@ -144,7 +142,7 @@ impl Frontend {
     pub fn accept(self: &Arc<Self>, stream: Stream) {
         let is_full = self.connections.fetch_add(1, Relaxed) >= self.lobby.load().max_connections;
         let seat = Seat { frontend: self.clone(), is_client: false, pid: 0 };
-        if is_full && !self.opening.evict() && !self.authenticating.evict() {
+        if is_full && !self.unseated.evict() && !self.seated.evict() {
             let mut refusal = Vec::new();
             self.refuse_login(None, &too_many_clients(), &mut refusal);
             return stream.send_and_close(&refusal);
@@ -211,7 +209,7 @@ impl Seat {
     pub fn claim(&mut self) -> Result<(), PgError> {
         let (clients, max_clients) = (&self.frontend.clients, self.frontend.lobby.load().max_clients);
         if clients.fetch_update(Relaxed, Relaxed, |count| (count < max_clients).then_some(count + 1)).is_err() {
-            if !self.frontend.authenticating.evict() {
+            if !self.frontend.seated.evict() {
                 return Err(too_many_clients());
             }
             clients.fetch_add(1, Relaxed);

@@ -13,7 +13,7 @@ use super::opening::{self, Opened};
 use super::{Client, Frontend, GOODBYE_TIMEOUT, Rights, host, replication};
 use crate::auth::{Caller, Denial, is_console, unless_gone};
 use crate::backend::{Failure, Secret};
-use crate::net::{Origin, Wire};
+use crate::net::{Origin, Stragglers, Wire};
 use crate::pool::Pool;
 use crate::protocol::backend::Status;
 use crate::protocol::frontend::MAX_NAME_LEN;
@@ -22,7 +22,7 @@ use crate::protocol::{PgError, code};
 use crate::session::{Greeting, Session, Settings};
 
 pub(super) async fn log_in(wire: Wire, mut seat: Seat) {
-    let opened = seat.frontend.opening.watch(Box::pin(opening::open(wire, &seat.frontend))).await;
+    let opened = seat.frontend.unseated.watch(Box::pin(opening::open(wire, &seat.frontend))).await;
     let Some(Opened { mut wire, mut startup, origin, is_paced }) = opened.flatten() else { return };
     shorten_names(&mut startup, &seat.frontend);
     if startup.replication == Some(Replication::Physical) {
@@ -100,11 +100,10 @@ fn shorten_names(startup: &mut Startup, frontend: &Frontend) {
 /// Physical replication is of a whole server, so its tools send a name that PostgreSQL ignores.
 fn choose_server(startup: &mut Startup, frontend: &Frontend) {
     let databases = &frontend.config().databases;
-    match databases.keys().collect::<Vec<_>>()[..] {
-        _ if startup.database != "replication" || databases.contains_key("replication") => {}
-        _ if databases.contains_key("*") => startup.database = "postgres".into(),
-        [only] => startup.database.clone_from(only),
-        _ => {}
+    let Some((first, entry)) = databases.iter().next() else { return };
+    let is_one_server = databases.values().all(|other| other.hosts == entry.hosts);
+    if startup.database == "replication" && !databases.contains_key("replication") && is_one_server {
+        startup.database = if first == "*" { "postgres" } else { first }.into();
     }
 }
 
@@ -121,7 +120,7 @@ async fn admit(
         unless_gone(wire, frontend.pace_login(database, user)).await?;
     }
     startup.write_negotiation(wire.output.tail());
-    let secret = authenticate(wire, frontend, startup, origin).await?;
+    let secret = authenticate(wire, frontend, startup, origin, &frontend.seated).await?;
     let pool = unless_gone(wire, frontend.pools.for_login(database, user, secret)).await?;
     frontend.appoint_service_user(&pool);
     startup.settings.splice(..0, pool.config.settings.iter().cloned());
@@ -140,7 +139,7 @@ async fn admit_operator(
     if crate::auth::admit_owner(wire, &startup.user, origin).await {
         return Ok(Rights::Admin);
     }
-    authenticate(wire, frontend, startup, origin).await?;
+    authenticate(wire, frontend, startup, origin, &frontend.unseated).await?;
     let (admin, user) = (&frontend.config().admin, &startup.user);
     let lists = [(&admin.users, Rights::Admin), (&admin.readonly_users, Rights::ReadOnly)];
     lists.into_iter().find_map(|(users, rights)| users.contains(user).then_some(rights)).ok_or_else(|| {
@@ -155,12 +154,13 @@ async fn authenticate(
     frontend: &Frontend,
     startup: &Startup,
     origin: Origin,
+    stragglers: &Stragglers,
 ) -> Result<Arc<Secret>, Denial> {
     let config = frontend.config();
     let services = |database: &str, dbname: Option<&str>| Some(frontend.pools.site(database, dbname)?.service.clone());
     let caller = Caller { startup, origin, config: &config, services: &services };
     let exchange = pin!(timeout(config.auth.timeout, frontend.authenticator.authenticate(wire, caller)));
-    let authenticated = frontend.authenticating.watch(exchange).await.ok_or_else(too_many_clients)?;
+    let authenticated = stragglers.watch(exchange).await.ok_or_else(too_many_clients)?;
     authenticated.map_err(|_| PgError::fatal(code::CANCELLED, "canceling authentication due to auth.timeout"))?
 }
 

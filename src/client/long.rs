@@ -1,6 +1,7 @@
-//! Reads a long statement, which must be whole before it can be judged. All clients share the room for such statements.
+//! Reads a long statement, which must be whole before it can be judged. A pool's clients share the room for such statements.
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -9,10 +10,10 @@ use tokio::time::{timeout, timeout_at};
 
 use super::incoming::MAX_STATEMENT;
 use super::{Client, Exit, HIGH_WATER, Incoming};
+use crate::admission::Refusal;
 use crate::protocol::frame::Header;
 use crate::protocol::{PgError, code, frontend};
 
-pub const ROOM: usize = 48 << 20;
 /// A client that takes longer than this to send its statement gives up its room, if that is short.
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -32,12 +33,21 @@ impl Client {
     }
 
     /// The room is to be held until the request has a backend, since those are bounded too.
-    pub(super) async fn read_long_statement(&mut self, size: usize) -> Result<OwnedSemaphorePermit, Exit> {
-        let no_room =
-            |cause| Exit::Fatal(PgError::fatal(code::LIMIT_EXCEEDED, cause).with_hint("Reconnect and retry."));
-        let room = self.seat.frontend.long_statements.clone();
-        let taken = timeout_at(self.pool.deadline(Instant::now()).into(), room.clone().acquire_many_owned(size as u32));
-        let Ok(Ok(permit)) = taken.await else { return Err(no_room("too many long statements are waiting")) };
+    /// `None` if the statement has been refused or skipped.
+    pub(super) async fn read_long_statement(&mut self, size: usize) -> Result<Option<OwnedSemaphorePermit>, Exit> {
+        if self.session.skipping {
+            self.discard_input(size);
+            return Ok(None);
+        }
+        let room = self.pool.long_statements.clone();
+        let taken = match room.clone().try_acquire_many_owned(size as u32) {
+            Ok(permit) => Ok(permit),
+            Err(_) => self.await_room(size).await?,
+        };
+        let permit = match taken {
+            Ok(permit) => permit,
+            Err(error) => return self.refuse(error, None).map(|()| None),
+        };
         loop {
             let whole = poll_fn(|cx| {
                 self.poll_signals(cx)?;
@@ -47,10 +57,28 @@ impl Client {
                 Poll::Ready(Ok(()))
             });
             match timeout(PATIENCE, whole).await {
-                Ok(read) => return read.map(|()| permit),
+                Ok(read) => return read.map(|()| Some(permit)),
                 Err(_) if room.available_permits() >= MAX_STATEMENT => {}
-                Err(_) => return Err(no_room("a long statement was sent too slowly, while others waited")),
+                Err(_) => {
+                    let cause = "a long statement was sent too slowly, while others waited";
+                    return Err(Exit::Fatal(PgError::fatal(code::LIMIT_EXCEEDED, cause)));
+                }
             }
         }
+    }
+
+    /// Unlike other waits, it does not read ahead.
+    async fn await_room(&mut self, size: usize) -> Result<Result<OwnedSemaphorePermit, PgError>, Exit> {
+        let deadline = self.pool.claim(None, &self.session.settings, Instant::now()).deadline();
+        let room = self.pool.long_statements.clone().acquire_many_owned(size as u32);
+        let mut room = pin!(timeout_at(deadline.into(), room));
+        poll_fn(|cx| match self.poll_cancel(cx)? {
+            Some(error) => Poll::Ready(Ok(Err(error))),
+            None => room.as_mut().poll(cx).map(|taken| {
+                let refusal = || self.pool.refuse(Refusal::WaitedTooLong("room for long statements"));
+                Ok(taken.ok().and_then(Result::ok).ok_or_else(refusal))
+            }),
+        })
+        .await
     }
 }

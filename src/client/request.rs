@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
@@ -16,7 +16,7 @@ use super::{Client, Exit, Incoming};
 use crate::admission::Backoff;
 use crate::config::Mode;
 use crate::pool::{Lease, Pin, Reply};
-use crate::protocol::frame::{self, Messages};
+use crate::protocol::frame::{self, Header, Messages};
 use crate::protocol::frontend::{self, Bind, Parse, Target};
 use crate::protocol::{PgError, backend, code};
 use crate::session::{Signals, Text, Transaction};
@@ -56,7 +56,10 @@ pub struct Opening {
 impl Client {
     pub(super) async fn serve(&mut self) -> Result<(), Exit> {
         let room = match self.long_statement() {
-            Some(size) => Some(Box::pin(self.read_long_statement(size)).await?),
+            Some(size) => match Box::pin(self.read_long_statement(size)).await? {
+                None => return Ok(()),
+                room => room,
+            },
             None => None,
         };
         if self.answer_trivia()? {
@@ -253,9 +256,7 @@ impl Client {
             {
                 return Poll::Ready(Ok(outcome));
             }
-            if self.poll_signals(cx)?.contains(Signals::CANCEL) {
-                self.mailbox.lower(Signals::CANCEL);
-                let error = PgError::error(code::CANCELLED, "canceling statement due to user request, while it waited");
+            if let Some(error) = self.poll_cancel(cx)? {
                 return Poll::Ready(Ok(Err(error)));
             }
             while self.poll_socket(cx)? {}
@@ -264,12 +265,21 @@ impl Client {
         .await
     }
 
+    /// The error for a waiting request, if its client has cancelled it.
+    #[inline]
+    pub(super) fn poll_cancel(&self, cx: &Context) -> Result<Option<PgError>, Exit> {
+        Ok(self.poll_signals(cx)?.contains(Signals::CANCEL).then(|| {
+            self.mailbox.lower(Signals::CANCEL);
+            PgError::error(code::CANCELLED, "canceling statement due to user request, while it waited")
+        }))
+    }
+
     /// Fails the request at the start of the input as PostgreSQL would: one error, and nothing more until its Sync.
     pub(super) fn refuse(&mut self, error: PgError, opening: Option<&Opening>) -> Result<(), Exit> {
         if error.is_fatal() {
             return Err(Exit::Fatal(error));
         }
-        let Some(Incoming { tag, size, .. }) = Incoming::peek(&self.wire.input)? else { return Ok(()) };
+        let Some(Header { tag, size }) = Header::peek(&self.wire.input)? else { return Ok(()) };
         // A client that believes it is in a transaction must not have its next statements autocommit.
         let begins = opening.is_some_and(|opening| opening.runs && opening.sql.effects.contains(Effects::BEGINS));
         if begins || matches!(self.session.transaction, Transaction::Deferred(_)) {

@@ -134,7 +134,8 @@ impl DatabaseEntry {
         let inherited = overall.admission.clone();
         let AuthConfig { query, user, dbname, .. } = overall.auth.clone();
         let settings = url.settings.into_iter().chain(session_settings(&self.settings));
-        let server_tls = overall.server_tls.clone().patched(&Some(url.tls.into()));
+        let mut server_tls = overall.server_tls.clone().patched(&Some(url.tls.into()));
+        server_tls.mode = server_tls.mode.max(url.least_mode.unwrap_or(server_tls.mode));
         let mut database = Database {
             target: given(&self.target).or(url.target).unwrap_or(if hosts.len() > 1 {
                 Target::Primary

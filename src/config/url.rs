@@ -25,6 +25,8 @@ pub struct Url {
     pub password: Option<Password>,
     pub target: Option<Target>,
     pub tls: ServerTlsPatch,
+    /// Some drivers' parameters ask for TLS without saying that more would be too much.
+    pub least_mode: Option<SslMode>,
     pub settings: Vec<(String, Vec<u8>)>,
 }
 
@@ -139,11 +141,9 @@ impl Url {
             ("sslmode", "no-verify") => self.tls.mode = Some(Given(SslMode::Require)),
             ("sslmode", _) => self.tls.mode = read(&value)?,
             ("ssl" | "requiressl", "true" | "1" | "require") => {
-                if !matches!(self.tls.mode, Some(Given(SslMode::VerifyCa | SslMode::VerifyFull))) {
-                    self.tls.mode = Some(Given(SslMode::Require));
-                }
+                self.least_mode = self.least_mode.max(Some(SslMode::Require))
             }
-            ("sslaccept", "strict") => self.tls.mode = Some(Given(SslMode::VerifyFull)),
+            ("sslaccept", "strict") => self.least_mode = Some(SslMode::VerifyFull),
             ("sslrootcert", _) => self.tls.ca = read(&value)?,
             ("sslcert", _) => self.tls.cert = read(&value)?,
             ("sslkey", _) => self.tls.key = read(&value)?,
@@ -187,6 +187,9 @@ mod tests {
             ("sslrootcert=system", SslMode::VerifyFull),
             ("schema=public&connection_limit=1&pool_timeout=20&connect_timeout=10", SslMode::Prefer),
             ("ssl=true", SslMode::Require),
+            ("ssl=true&sslmode=disable", SslMode::Require),
+            ("sslmode=verify-ca&sslrootcert=ca.pem&ssl=true", SslMode::VerifyCa),
+            ("sslaccept=strict&sslmode=require", SslMode::VerifyFull),
         ] {
             let database = read(&format!("postgresql://app.ref:pw@db.example.com/app?{query}")).unwrap();
             assert_eq!((database.server_tls.mode, database.settings.len()), (mode, 0), "{query}");

@@ -67,5 +67,8 @@ impl Stream {
 /// Sockets that a listener accepts inherit these options from it.
 pub fn tune(socket: SockRef) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
+    // Otherwise megabytes wait in the kernel, and a peer that reads slowly looks as if it did not read at all.
+    #[cfg(target_os = "linux")]
+    socket.set_tcp_notsent_lowat(256 << 10)?;
     socket.set_tcp_keepalive(&KEEPALIVE)
 }

@@ -98,6 +98,10 @@ impl Claim<'_> {
         self.demand.class
     }
 
+    pub fn deadline(&self) -> Instant {
+        self.demand.deadline
+    }
+
     pub fn is_overdue(&self) -> bool {
         Instant::now() >= self.demand.deadline
     }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::{Notify, Semaphore, oneshot};
 
 use super::stats::Stats;
 use super::traffic::Traffic;
@@ -22,6 +22,7 @@ use crate::session::{Settings, Texts};
 
 /// How many idle backends are searched for one that has the client's settings.
 const AFFINITY_DEPTH: usize = 8;
+const LONG_STATEMENT_BYTES: usize = 32 << 20;
 
 pub struct Backends {
     /// The name that clients ask for.
@@ -38,6 +39,8 @@ pub struct Backends {
     pub id: u64,
     /// Leases whose clients have stopped reading or sending.
     pub stalled: AtomicUsize,
+    /// A permit for each byte of the long statements that may be read while they have no backend.
+    pub long_statements: Arc<Semaphore>,
     size: AtomicUsize,
     /// They are paused or replaced, so nothing is lent. It changes only under the lock.
     pub(super) is_held: AtomicBool,
@@ -141,6 +144,7 @@ impl Backends {
             traffic,
             id,
             stalled: 0.into(),
+            long_statements: Arc::new(Semaphore::new(LONG_STATEMENT_BYTES)),
             size: entry.pool.size.get().into(),
             is_held: false.into(),
             hold_changed: Notify::new(),

@@ -89,6 +89,11 @@ impl Pool {
         pin.map_err(|_| self.refuse(Refusal::WaitedTooLong(RULE)))?
     }
 
+    /// Whether a pin that could be refused would leave half of the backends to everyone else.
+    pub fn can_spare_pin(&self) -> bool {
+        self.pins.count.load(SeqCst) * 2 < self.size()
+    }
+
     /// For work that is admitted already, and so cannot be made to wait.
     pub fn pin(self: &Arc<Self>) -> Pin {
         self.pins.count.fetch_add(1, SeqCst);

@@ -43,16 +43,16 @@ fn date_style(earlier: &[u8], later: &[u8]) -> Vec<u8> {
         let words = value.split(',').map(|word| word.trim().trim_matches('"').to_string());
         let is_format =
             |word: &String| ["iso", "sql", "postgres", "german"].iter().any(|known| word.starts_with(known));
-        let (format, mut order): (Vec<_>, Vec<_>) = words.filter(|word| !word.is_empty()).partition(is_format);
+        let (format, mut order): (Vec<_>, Vec<_>) =
+            words.filter(|word| !word.is_empty() && word != "default").partition(is_format);
         if order.is_empty() && format == ["german"] {
             order.push("dmy".into());
         }
         (format, order)
     };
     let ((old_format, old_order), (format, order)) = (parts(earlier), parts(later));
-    let keeps_format = format.is_empty() && order != ["default"];
-    let words = [if keeps_format { old_format } else { format }, if order.is_empty() { old_order } else { order }];
-    words.concat().join(", ").into()
+    let words = [if format.is_empty() { old_format } else { format }, if order.is_empty() { old_order } else { order }];
+    Some(words.concat().join(", ").into_bytes()).filter(|merged| !merged.is_empty()).unwrap_or(later.into())
 }
 
 #[cfg(test)]
@@ -66,7 +66,7 @@ mod tests {
             ("German", "ISO", "iso, dmy"),
             ("SQL, MDY", "euro", "sql, euro"),
             ("SQL, MDY", "German", "german, dmy"),
-            ("SQL, DMY", "default", "default"),
+            ("German", "default, ISO", "iso, dmy"),
         ];
         for (earlier, later, merged) in cases {
             assert_eq!(date_style(earlier.as_bytes(), later.as_bytes()), merged.as_bytes());

@@ -104,6 +104,10 @@ impl Mailbox {
         backlog.messages.len() == 1
     }
 
+    pub fn backlog_bytes(&self) -> usize {
+        self.backlog.lock().as_ref().map_or(0, |backlog| backlog.bytes)
+    }
+
     /// Takes about this many bytes of them. The rest stay shared with other listeners, and `NOTIFIED` stays raised.
     pub fn take_notifications(&self, bytes: usize) -> VecDeque<Arc<[u8]>> {
         let (mut backlog, mut taken) = (self.backlog.lock(), VecDeque::new());

@@ -30,7 +30,7 @@ pub struct Pace {
     reused: AtomicU32,
     /// Shared executions to skip, after a result that was too large to share.
     too_large: AtomicU32,
-    /// Runs to keep out of other shapes' transactions, after it failed one.
+    /// Runs to keep out of other shapes' transactions, after it failed or may have slowed one.
     unsociable: AtomicU32,
 }
 
@@ -104,8 +104,8 @@ impl Pace {
         }
     }
 
-    pub fn failed_its_company(&self) {
-        self.unsociable.store(PENALTY as u32, Relaxed);
+    pub fn keep_apart(&self, runs: u32) {
+        self.unsociable.fetch_max(runs, Relaxed);
     }
 
     #[inline]

@@ -41,6 +41,20 @@ fn each_client_gets_its_own_rows_notices_and_errors() {
 }
 
 #[test]
+fn an_error_among_reads_of_several_texts_touches_no_other() {
+    let (_database, pooler) = shop(ONE_BACKEND);
+    for protocol in [Protocol::Unnamed, Protocol::Named] {
+        let mut herd = Herd::of(&pooler, 3).asking(protocol, LABEL);
+        let failing = format!("SELECT 1 / (n - 1) AS {protocol:?} FROM stock");
+        herd.requests[1] = protocol.request(&mut herd.clients[1], &failing, "");
+        herd.requests[2] = protocol.request(&mut herd.clients[2], "SELECT n + 6 FROM stock", "");
+        let mut replies = herd.stampede(&pooler);
+        assert_eq!(replies.remove(1).sqlstate(), "22012");
+        assert_eq!(values(replies), ["item 0", "7"]);
+    }
+}
+
+#[test]
 fn reads_behind_a_blocked_one_are_answered_while_it_waits() {
     let (database, pooler) = shop("pool: {size: 2, batch: always}");
     for protocol in PROTOCOLS {

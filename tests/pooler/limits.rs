@@ -1,6 +1,6 @@
 //! A client that asks too much, stalls or panics costs a bounded amount, and the others carry on.
 
-use crate::herd::shop;
+use crate::herd::{ADMITTED, Herd, Protocol, hold_backend, shop};
 use crate::support::message::*;
 use crate::support::{eventually, setup};
 
@@ -41,11 +41,47 @@ fn a_query_of_many_sets_or_resets_does_not_multiply_the_settings() {
 fn clients_that_stall_in_long_statements_make_way() {
     let (_database, pooler) = setup("admission: {queue: {max_wait: 1m}}");
     let long = query(format!("SELECT 1 -- {}", "x".repeat(4_000_000)));
-    let mut stalled: Vec<_> = (0..12).map(|_| pooler.connect()).collect();
+    let mut stalled: Vec<_> = (0..8).map(|_| pooler.connect()).collect();
     stalled.iter_mut().for_each(|client| client.send(&[long[..long.len() - 1].into()]));
     let mut client = pooler.connect();
     assert_eq!(client.exchange(&[long]).value(), "1");
-    eventually("one has been sent away", || pooler.metric("pgsluice_clients") < 13.0);
+    eventually("one has been sent away", || pooler.metric("pgsluice_clients") < 9.0);
+}
+
+#[test]
+fn a_long_statement_that_waits_for_room_can_be_cancelled() {
+    let (_database, pooler) = shop("pool: {size: 1}\nadmission: {queue: {max_wait: 1m}}");
+    let long = query(format!("UPDATE stock SET n = n + 1 -- {}", "x".repeat(4_190_000)));
+    let (mut holder, mut herd) = (hold_backend(&pooler), Herd::of(&pooler, 8));
+    herd.requests = vec![vec![long]; 8];
+    herd.send(&pooler, ADMITTED);
+    let (mut late, before) = (pooler.connect(), pooler.metric(ADMITTED));
+    late.send(&[query(format!("DELETE FROM stock -- {}", "x".repeat(100_000)))]);
+    // A cancel that comes before its statement does nothing.
+    std::thread::scope(|scope| {
+        let (key, answer) = (late.cancel_key().to_vec(), scope.spawn(|| late.until(b'Z')));
+        eventually("it is cancelled", || {
+            pooler.endpoint().cancel(&key);
+            answer.is_finished()
+        });
+        assert_eq!(answer.join().unwrap().sqlstate(), "57014");
+    });
+    assert_eq!(pooler.metric(ADMITTED), before);
+    holder.run("COMMIT");
+    herd.replies().into_iter().for_each(|replies| _ = replies.ok());
+    assert_eq!(late.value("SELECT n FROM stock"), "9");
+}
+
+#[test]
+fn statements_past_the_limit_do_not_pin_the_whole_pool() {
+    let (_database, pooler) = setup("pool: {size: 2}");
+    let text = format!("SELECT 1 -- {}", "x".repeat(1 << 20));
+    let request: Vec<_> = (0..17).map(|number| parse(&format!("s{number}"), &text)).chain([sync()]).collect();
+    let (mut first, mut second) = (pooler.connect(), pooler.connect());
+    first.exchange(&request).ok();
+    pooler.await_metric("pgsluice_pinned", 1);
+    assert_eq!(second.exchange(&request).sqlstate(), "54000");
+    assert_eq!(pooler.connect().value("SELECT 1"), "1");
 }
 
 #[test]
@@ -81,12 +117,14 @@ fn a_long_backlog_of_notifications_arrives_whole_and_in_order() {
     for number in 1..=100 {
         assert_eq!(listener.notification(), format!("news:{number:7000}"));
     }
+    listener.run("SELECT pg_notify('news', lpad(n::text, 7000)) FROM generate_series(1, 100) n");
+    assert_eq!(listener.notifications.len(), 100, "its own come before its ReadyForQuery");
 }
 
 #[test]
 fn a_read_that_waits_for_a_lane_does_not_hold_up_the_exit() {
     let (_database, mut pooler) = shop("pool: {size: 1, batch: always}");
-    let mut herd = crate::herd::Herd::of(&pooler, 2).asking(crate::herd::Protocol::Simple, "SELECT n FROM stock");
+    let mut herd = Herd::of(&pooler, 2).asking(Protocol::Simple, "SELECT n FROM stock");
     let _holder = herd.queue(&pooler);
     pooler.signal(rustix::process::Signal::QUIT);
     assert!(pooler.await_exit().success());

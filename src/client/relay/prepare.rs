@@ -76,6 +76,10 @@ impl Relay<'_> {
         } else if statements.get(parse.name).is_some() {
             self.expose(parse.name, false);
             Sequel::None
+        } else if statements.is_full() && !self.keeps_backend() && !self.client.pool.can_spare_pin() {
+            let error = PgError::error(code::LIMIT_EXCEEDED, "this client's prepared statements take too much memory");
+            self.fail_with(error.with_hint("Deallocate some of them."));
+            return Ok(Forwarded::Held);
         } else if statements.is_full() {
             self.expose(parse.name, false);
             self.footprint.add_opaque();

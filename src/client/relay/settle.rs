@@ -3,13 +3,15 @@
 //! Asking for the outcome spares us emulating rollbacks. Most transactions leave nothing, and cost nothing here.
 
 use std::fmt::Write;
+use std::future::poll_fn;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
 use std::time::Instant;
 
 use super::Relay;
 use super::harvest::LOCK_TIMEOUT;
 use crate::backend::{Failure, Outcome, SlotName};
-use crate::client::Exit;
+use crate::client::{Exit, HIGH_WATER};
 use crate::config::Mode;
 use crate::pool::{PinReason, SetOutcome};
 use crate::protocol::frame::Message;
@@ -141,11 +143,31 @@ impl Relay<'_> {
         self.lease.backend.has_notified |= self.footprint.has(Effects::NOTIFIES | Effects::OPAQUE);
         if !self.client.session.channels.is_empty() {
             self.claim_notifications().await;
-            self.client.between_transactions(Signals::NOTIFIED)?;
+            self.deliver_backlog().await?;
         }
         if std::mem::take(&mut self.flow.withholds_ready) {
             self.client.session.report(&self.lease.backend.reported, self.client.wire.output.tail());
             self.status.write(self.client.wire.output.tail());
+        }
+        Ok(())
+    }
+
+    /// Passes on the notifications that are waiting now, as fast as the client reads them.
+    async fn deliver_backlog(&mut self) -> Result<(), Exit> {
+        for _ in 0..self.client.mailbox.backlog_bytes().div_ceil(HIGH_WATER) {
+            let has_room = poll_fn(|cx| {
+                while self.client.wire.output.len() >= HIGH_WATER {
+                    self.client.poll_signals(cx)?;
+                    if !self.client.poll_socket(cx)? {
+                        self.poll_stall(cx)?;
+                        return Poll::Pending;
+                    }
+                }
+                Poll::Ready(Ok::<_, Exit>(()))
+            });
+            has_room.await?;
+            self.stall = None;
+            self.client.between_transactions(Signals::NOTIFIED)?;
         }
         Ok(())
     }

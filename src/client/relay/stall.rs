@@ -16,7 +16,7 @@ use crate::config::Mode;
 use crate::pool::Backends;
 use crate::protocol::{PgError, code};
 
-const STALLED_AFTER: Duration = Duration::from_secs(5);
+const STALLED_AFTER: Duration = Duration::from_secs(10);
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 /// A wait for the client, which lasts until any byte moves.

@@ -2,13 +2,18 @@
 
 use std::io;
 use std::task::{Context, Poll, ready};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::{Ending, Runner};
 use crate::pool::Answer;
 use crate::protocol::backend::{self, Status};
 use crate::protocol::frame::{self, Header, Message};
 use crate::protocol::{Ask, Description, PgError, code};
+
+/// A slow read can hide in the average of replies that come together. After this long, their shapes are timed apart.
+const SUSPECT: Duration = Duration::from_millis(12);
+const RUNS_APART: u32 = 4;
+const RUNS_APART_AFTER_ERROR: u32 = 1000;
 
 impl Runner {
     /// Ready when every read has been answered.
@@ -75,7 +80,11 @@ impl Runner {
         }
         let now = Instant::now();
         let each = (now - std::mem::replace(&mut self.last_progress, now)) / self.timed.len() as u32;
+        let is_suspect = each * self.timed.len() as u32 > SUSPECT + self.lease.meter.round_trip();
         for (shape, was_reused) in self.timed.drain(..) {
+            if is_suspect {
+                shape.pace.keep_apart(RUNS_APART);
+            }
             if self.is_batch {
                 shape.ran_for(each);
             }
@@ -138,7 +147,7 @@ impl Runner {
         if std::mem::take(&mut self.seeks_culprit) {
             flight.shape.pace.stalled();
         }
-        flight.shape.pace.failed_its_company();
+        flight.shape.pace.keep_apart(RUNS_APART_AFTER_ERROR);
         // These speak of the statement and not of the read: it is stale or gone, or its name would show.
         let is_about_slot = [code::NOT_SUPPORTED, "26000", code::PROTOCOL_VIOLATION].iter().any(|code| error.is(code));
         // Under a plan made for its values, it might have failed at another point.
