@@ -137,6 +137,20 @@ impl Catalog {
         Arc::new(verdict)
     }
 
+    /// For where doubt would fail a statement. If the service connection has just been lost, the last verdict stands,
+    /// or else the next connection is waited for.
+    pub async fn insist(self: &Arc<Self>, names: &[Name], login: &Arc<Login>) -> Arc<Verdict> {
+        let start = Instant::now();
+        while start.elapsed() < LOOKUP_TIMEOUT {
+            let last = || Some(self.walk(names, self.changed_at()).ok()?.0);
+            if let Some(verdict) = self.try_resolve(names.to_vec(), login).await.or_else(last) {
+                return verdict;
+            }
+            sleep(LOOKUP_TIMEOUT / 20).await;
+        }
+        Arc::new(Verdict::opaque())
+    }
+
     /// `None` if the server does not say in time.
     pub async fn try_resolve(self: &Arc<Self>, names: Vec<Name>, login: &Arc<Login>) -> Option<Arc<Verdict>> {
         let (catalog, login) = (self.clone(), login.clone());

@@ -1,7 +1,7 @@
 //! `lastval` and `currval` on shared backends.
 
 use crate::support::message::*;
-use crate::support::setup;
+use crate::support::{eventually, setup};
 
 #[test]
 fn concurrent_clients_each_read_their_own_values() {
@@ -117,4 +117,23 @@ fn a_commit_that_is_bound_in_one_request_can_run_in_the_next() {
     }
     client.exchange(&[parse("", "COMMIT"), bind("", "", &[]), sync()]).ok();
     assert_eq!(client.exchange(&[execute("", 0), sync()]).ok().status(), 'I');
+}
+
+#[test]
+fn lastval_is_answered_while_the_catalog_cannot_be_asked() {
+    let (database, pooler) = setup("pool: {size: 1}");
+    let mut client = pooler.connect();
+    client.run("CREATE TABLE t (id serial)");
+    client.run("INSERT INTO t DEFAULT VALUES");
+    let backend = client.value("SELECT pg_backend_pid() + 0");
+    assert_eq!(client.value("SELECT lastval()"), "1");
+    let name = &database.name;
+    database.superuser().run(&format!("ALTER ROLE {name} CONNECTION LIMIT 1"));
+    let service = format!("FROM pg_stat_activity WHERE usename = '{name}' AND pid <> {backend}");
+    database.superuser().run(&format!("SELECT pg_terminate_backend(pid) {service}"));
+    eventually("a lookup fails", || {
+        let has_failed = pooler.log().contains("a catalog lookup failed");
+        assert_eq!(client.value("SELECT lastval()"), "1");
+        has_failed
+    });
 }

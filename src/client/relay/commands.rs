@@ -379,7 +379,7 @@ impl Relay<'_> {
         if !details.sequence_reads.is_empty() {
             let (visible, names) = &details.until_read;
             consulted.own = visible.clone();
-            consulted.own.merge(&*pool.site.catalog.resolve(names.clone(), &pool.login).await);
+            consulted.own.merge(&*pool.site.catalog.insist(names, &pool.login).await);
             // Tables that only this session can see may have sequences too.
             let is_unseen = self.footprint.has(Effects::DDL) || self.holds_temporary_objects();
             if is_unseen && names.iter().any(|name| name.usage == Usage::Insert) {
