@@ -47,7 +47,7 @@ fn login_parameters_mean_what_they_do_to_the_server() {
     let (database, pooler) = setup("pool: {size: 1}");
     let cases: [&[(&str, &str)]; 3] = [
         &[("options", "-c datestyle=ISO,DMY"), ("DateStyle", "ISO")],
-        &[("transaction_isolation", "serializable"), ("search_path", "public")],
+        &[("transaction_isolation", "read committed"), ("search_path", "public")],
         &[("transaction_read_only", "on")],
     ];
     let question = "SELECT '01/02/2020'::date, current_setting('transaction_isolation'), \
