@@ -138,8 +138,8 @@ fn a_neighbours_cancel_or_departure_or_a_lost_backend_touches_nobody_else() {
     let (database, pooler) = shop(ONE_BACKEND);
     for protocol in PROTOCOLS {
         let mut herd = Herd::of(&pooler, 5).asking(protocol, LABEL);
-        // With a text of its own, the first read waits in its lane.
-        herd.requests[0] = protocol.request(&mut herd.clients[0], &format!("{LABEL} LIMIT 1"), "0");
+        // A simple read of a shape of its own shares no transaction, and so waits in its lane.
+        herd.requests[0] = Protocol::Simple.request(&mut herd.clients[0], &format!("{LABEL} LIMIT 1"), "0");
         let locker = lock(&database, "items");
         herd.queue(&pooler).run("COMMIT");
         kill_blocked(&database);
