@@ -1,16 +1,17 @@
 //! `pgsluice check`: reads every file, logs in to each host of each database, and says what it found.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 
 use crate::auth::{Access, Authenticator};
 use crate::backend::{Backend, Failure, Login};
 use crate::client::Entrance;
 use crate::config::{Config, Database, Listen, Password};
 use crate::net::tls::Summary;
-use crate::net::{Address, Wire};
+use crate::net::{Address, Wire, group_id};
 
 /// For each database: a userlist may have thousands.
 const MAX_USERS: usize = 20;
@@ -24,10 +25,17 @@ pub async fn run(config: &Config, is_offline: bool) -> anyhow::Result<()> {
         Listen::Unix(folder) => Some(&**folder),
         Listen::Tcp(_) => None,
     });
-    for folder in config.log.file.iter().chain(&config.pid_file).filter_map(|file| file.parent()).chain(sockets) {
+    for folder in config.pid_file.iter().filter_map(|file| file.parent()).chain(sockets) {
         if !folder.is_dir() {
             println!("WARNING: the folder {} must exist before the pooler starts.", folder.display());
         }
+    }
+    config.unix_socket.group.as_deref().map(group_id).transpose()?;
+    match config.log.file.as_deref().map(try_log_file) {
+        // That check stands before a reload, and runs as the pooler's own user.
+        Some(Err(cause)) if is_offline => return Err(cause),
+        Some(Err(cause)) => println!("WARNING: {cause:#}."),
+        _ => {}
     }
     println!("The settings are valid.");
     if is_offline {
@@ -42,6 +50,7 @@ pub async fn run(config: &Config, is_offline: bool) -> anyhow::Result<()> {
     }
     let mut failures = 0;
     for (name, entry) in &config.databases {
+        let entry = &Database { pool: config.usual_pool(entry), ..entry.clone() };
         let logins = logins(config, &authenticator, name, entry);
         let service = service_login(config, &authenticator, name, entry);
         let mut is_usable = true;
@@ -57,6 +66,13 @@ pub async fn run(config: &Config, is_offline: bool) -> anyhow::Result<()> {
     ensure!(failures == 0, "{failures} of {} databases have a host that cannot be used", config.databases.len());
     ensure!(!certificates.iter().any(|(_, summary)| summary.has_expired()), "a certificate has expired");
     Ok(())
+}
+
+/// It creates nothing, since the file would then belong to whoever runs the check.
+fn try_log_file(path: &Path) -> anyhow::Result<()> {
+    let target = path.parent().filter(|_| !path.exists()).unwrap_or(path);
+    let access = rustix::fs::access(target, rustix::fs::Access::WRITE_OK);
+    access.with_context(|| format!("this user cannot write the log file {}", path.display()))
 }
 
 /// The first few of those whose credentials are known without a client.

@@ -25,7 +25,7 @@ pub fn client_limits(config: &Config) -> ClientLimits {
     _ = setrlimit(Resource::Nofile, Rlimit { current: Some(maximum.unwrap_or(MOST).min(MOST)), maximum });
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(MOST) as usize;
     let backends = config.databases.values().map(|entry| {
-        let pooled = entry.pool.size.get() * config.users_of(entry).count().max(1);
+        let pooled = config.usual_pool(entry).size.get() * config.users_of(entry).count().max(1);
         FOR_A_BACKEND * (pooled + SERVICE_CONNECTIONS * entry.hosts.len())
     });
     let connections = limit - (FOR_OURSELVES + backends.sum::<usize>()).min(limit / 2);

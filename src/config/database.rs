@@ -33,7 +33,7 @@ pub struct Database {
     pub max_clients: Option<NonZeroUsize>,
     pub auth: LookupConfig,
     pub server_tls: ServerTlsConfig,
-    /// Without any user's overrides: see `Config::pool_of`.
+    /// Without any user's overrides, or any ceiling applied: see `Config::pool_of`. Here `max_size` is its own.
     pub pool: PoolConfig,
     /// Here `transactions` is the database's own bucket, in addition to the overall one.
     pub admission: AdmissionConfig,
@@ -153,7 +153,7 @@ impl DatabaseEntry {
             max_clients: given(&self.max_clients),
             auth: LookupConfig { query, user, dbname }.patched(&self.auth),
             server_tls: server_tls.patched(&self.server_tls).anchored(folder),
-            pool: overall.pool.clone(),
+            pool: PoolConfig { max_size: None, ..overall.pool.clone() },
             admission: AdmissionConfig { transactions: Default::default(), ..inherited },
             breaker: overall.breaker.clone(),
             notify: overall.notify.clone(),

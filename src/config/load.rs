@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroUsize;
 
 use super::choices::AuthMethod;
 use super::classes::{ClassConfig, Matcher};
@@ -98,10 +99,21 @@ impl Config {
         self.databases.get_key_value(name).or_else(|| self.databases.get_key_value(ANY_DATABASE))
     }
 
-    /// The database's `pool`, with the user's overrides.
+    /// The database's `pool`, with the user's overrides, and within the ceilings of both.
     pub fn pool_of(&self, database: &Database, user: &str) -> PoolConfig {
         let pool = self.users.get(user).iter().fold(database.pool.clone(), |pool, user| pool.patched(&user.pool));
-        PoolConfig { min: pool.min.min(pool.size.get()), ..pool }
+        let size = database.pool.max_size.into_iter().chain(self.ceiling_of(user)).fold(pool.size, Ord::min);
+        PoolConfig { size, min: pool.min.min(size.get()), ..pool }
+    }
+
+    /// The user's own `pool.max_size`, or else the overall one.
+    pub fn ceiling_of(&self, user: &str) -> Option<NonZeroUsize> {
+        self.users.get(user).map_or(self.pool.max_size, |user| self.pool.clone().patched(&user.pool).max_size)
+    }
+
+    /// For users without overrides.
+    pub fn usual_pool(&self, database: &Database) -> PoolConfig {
+        self.pool_of(database, "")
     }
 
     /// Whether users may exist that these settings do not name.

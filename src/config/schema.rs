@@ -86,6 +86,8 @@ sections! {
         mode: Mode = "transaction",
         /// A hard cap on connections that carry clients' statements.
         size: NonZeroUsize = "20",
+        /// A ceiling on `size`, wherever that is given. A user's replaces the overall one, and a database's holds as well.
+        max_size: Option<NonZeroUsize> = "off",
         /// Backends that are kept open however light the load.
         min: usize = "0",
         /// When a backend is replaced. Each draws its own time from the last fifth of this.

@@ -230,6 +230,13 @@ mod tests {
     }
 
     #[test]
+    fn a_ceiling_outlasts_a_change_of_size() {
+        let changed = config().with("max_user_connections", "4").unwrap().with("default_pool_size", "12").unwrap();
+        let size = |config: &Config| config.pool_of(&config.databases["a"], "bare").size.get();
+        assert_eq!((size(&changed), size(&changed.with("max_user_connections", "0").unwrap())), (4, 12));
+    }
+
+    #[test]
     fn a_changed_value_stays_text() {
         for text in ["${HOME}", "$${HOME}", "a\nb: c", "null", "'#", "007", " x "] {
             assert_eq!(config().with("auth.query", text).unwrap().auth.query.unwrap(), text);

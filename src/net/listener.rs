@@ -168,12 +168,19 @@ fn ignore_newcomers(_: &SockRef) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
+/// The group of a Unix socket, given by name or by number.
+pub fn group_id(group: &str) -> io::Result<u32> {
+    let id = group.parse().ok().or_else(|| Some(uzers::get_group_by_name(group)?.gid()));
+    id.ok_or_else(|| group_failure(group, "there is no such group"))
+}
+
+fn group_failure(group: &str, cause: impl std::fmt::Display) -> io::Error {
+    io::Error::other(format!("unix_socket.group `{group}`: {cause}"))
+}
+
 fn set_access(path: &Path, settings: &UnixSocketConfig) -> io::Result<()> {
     if let Some(group) = &settings.group {
-        let failure = |cause| io::Error::other(format!("unix_socket.group `{group}`: {cause}"));
-        let id = group.parse().ok().or_else(|| Some(uzers::get_group_by_name(group)?.gid()));
-        let id = id.ok_or_else(|| failure("there is no such group".into()))?;
-        std::os::unix::fs::chown(path, None, Some(id)).map_err(|error| failure(error.to_string()))?;
+        std::os::unix::fs::chown(path, None, Some(group_id(group)?)).map_err(|cause| group_failure(group, cause))?;
     }
     fs::set_permissions(path, Permissions::from_mode(settings.mode.0))
 }

@@ -10,7 +10,7 @@ pub mod tls;
 mod wire;
 
 pub use address::Address;
-pub use listener::{Listener, bind_tcp};
+pub use listener::{Listener, bind_tcp, group_id};
 pub use origin::Origin;
 pub use stragglers::Stragglers;
 pub use stream::Stream;

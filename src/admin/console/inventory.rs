@@ -1,6 +1,7 @@
 //! The listings of what is configured, and of what the pooler keeps: settings, databases, users, hosts, shapes, cache.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use super::table::{Cell, Row, row, yes_or_no};
@@ -39,7 +40,12 @@ pub fn config(console: &Console) -> Vec<Row> {
     listing.into_iter().map(setting_row).collect()
 }
 
-/// As in PgBouncer, a limit of 0 is none, and `*` is listed as the names that it has served.
+/// As in PgBouncer, 0 is none.
+fn limit(most: Option<NonZeroUsize>) -> usize {
+    most.map_or(0, usize::from)
+}
+
+/// As in PgBouncer, `*` is listed as the names that it has served.
 pub fn databases(console: &Console) -> Vec<Row> {
     let (config, pools) = (console.frontend.config(), &console.frontend.pools);
     let mut counts = console.count_by(|pool| &pool.database, |pool| &pool.database);
@@ -52,7 +58,7 @@ pub fn databases(console: &Console) -> Vec<Row> {
         let cells = [
             row![&name, hosts, entry.hosts.first().map(|host| host.port), entry.dbname.as_ref().unwrap_or(&name)],
             row![entry.user.as_ref(), pool.size.get(), pool.min, 0, pool.max_lifetime.as_secs(), pool.mode.to_string()],
-            row![Cell::Null, 0, backends, entry.max_clients.map_or(0, usize::from), clients],
+            row![Cell::Null, limit(pool.max_size), backends, limit(entry.max_clients), clients],
             row![pools.is_paused(Some(&name)), pools.is_disabled(&name), 0],
         ];
         Some(cells.concat())
@@ -67,16 +73,17 @@ pub fn databases(console: &Console) -> Vec<Row> {
 pub fn users(console: &Console) -> Vec<Row> {
     let config = console.frontend.config();
     let mut counts = console.count_by(|pool| &pool.user, |pool| &pool.server_user);
-    for name in config.databases.values().flat_map(|entry| config.users_of(entry)).chain(config.users.keys()) {
-        counts.entry(name.clone()).or_default();
+    let listed = config.databases.keys().flat_map(|name| console.frontend.authenticator.server_users(&config, name));
+    for name in listed.chain(config.users.keys().cloned()) {
+        counts.entry(name).or_default();
     }
     let user_row = |(name, (clients, backends)): (String, (usize, usize))| {
         // What the user overrides is the same for every database, and differs from at least one's own.
-        let with_user = config.databases.values().map(|entry| (config.pool_of(entry, &name), &entry.pool));
+        let with_user = config.databases.values().map(|entry| (config.pool_of(entry, &name), config.usual_pool(entry)));
         let size = with_user.clone().find(|(own, usual)| own.size != usual.size).map(|(own, _)| own.size.to_string());
         let mode = with_user.clone().find(|(own, usual)| own.mode != usual.mode).map(|(own, _)| own.mode.to_string());
-        let max_clients = config.users.get(&name).and_then(|user| user.max_clients).map_or(0, usize::from);
-        row![name, size.unwrap_or_default(), "", mode, 0, backends, max_clients, clients]
+        let max_clients = limit(config.users.get(&name).and_then(|user| user.max_clients));
+        row![&name, size.unwrap_or_default(), "", mode, limit(config.ceiling_of(&name)), backends, max_clients, clients]
     };
     counts.into_iter().map(user_row).collect()
 }

@@ -24,7 +24,6 @@ const LOOKUP: [&str; 3] = ["auth_user", "auth_query", "auth_dbname"];
 /// What other entries need to know of a database.
 struct Limits {
     server: Vec<String>,
-    pool_size: usize,
     max_connections: Option<usize>,
 }
 
@@ -41,7 +40,10 @@ impl Importer {
         });
         let limits = limits.collect();
         self.budgets(&limits);
-        read(users)?.into_iter().for_each(|(name, pairs)| self.user(&name, pairs, &limits));
+        read(users)?.into_iter().for_each(|(name, pairs)| self.user(&name, pairs));
+        if let Some((_, line)) = self.limit(&mut Keys::new(), "max_user_connections") {
+            self.note_cap("max_user_connections", &line);
+        }
         for (mut pairs, line) in read(peers)?.into_values().zip(peers.values()) {
             let mut all = self.tree["fleet"]["peers"].as_array().cloned().unwrap_or_default();
             all.extend(self.hosts(&mut pairs, line, POOLER_PORT).into_iter().map(Json::from));
@@ -51,7 +53,7 @@ impl Importer {
             }
             self.carry_overrides(&[], pairs, "", "host port pool_size");
         }
-        for name in ["max_db_connections", "max_db_client_connections", "max_user_connections"] {
+        for name in ["max_db_connections", "max_db_client_connections"] {
             self.general.remove(name);
         }
         Ok(())
@@ -172,41 +174,34 @@ impl Importer {
                 self.note(Verdict::Changed, "max_db_client_connections", &line, why);
             }
         }
-        let (pool_size, max_connections) = self.database_pool(name, &mut pairs);
+        let max_connections = self.database_pool(name, &mut pairs);
         let others = "host port dbname user password application_name client_encoding datestyle timezone connect_query \
             load_balance_hosts pool_size min_pool_size max_db_connections max_db_client_connections";
         self.carry_overrides(&at(&[]), pairs, DATABASE_OVERRIDES, others);
-        Limits { server, pool_size, max_connections }
+        Limits { server, max_connections }
     }
 
-    /// The size of the database's pools, and its limit on all of them together.
-    fn database_pool(&mut self, name: &str, pairs: &mut Keys) -> (usize, Option<usize>) {
+    /// Returns the database's limit on all of its pools together.
+    fn database_pool(&mut self, name: &str, pairs: &mut Keys) -> Option<usize> {
         let inherited = self.number(&mut Keys::new(), "", "default_pool_size");
         let inherited = inherited.map_or(PoolConfig::default().size.get(), |size| size.0);
         let own = self.number(pairs, "pool_size", "");
         own.iter().for_each(|(_, line)| self.carry(&["databases", name], "pool_size", "default_pool_size", line));
-        let limits = ["max_db_connections", "max_user_connections"].map(|key| {
-            let mut none = Keys::new();
-            let (most, line) = self.limit(if key == "max_db_connections" { &mut *pairs } else { &mut none }, key)?;
-            self.note_cap(key, &line);
-            Some(most)
-        });
-        let wanted = own.map_or(inherited, |size| size.0);
-        let size = limits.into_iter().flatten().fold(wanted, usize::min);
-        if size < wanted {
-            self.put(&["databases", name, "pool", "size"], size);
-        }
+        let size = own.map_or(inherited, |size| size.0);
         let has_own_min = pairs.contains_key("min_pool_size");
         if let Some((min, _)) =
             self.number(pairs, "min_pool_size", "min_pool_size").filter(|min| has_own_min || min.0 > size)
         {
             self.put(&["databases", name, "pool", "min"], min.min(size));
         }
-        (size, limits[0])
+        let (most, line) = self.limit(pairs, "max_db_connections")?;
+        self.put(&["databases", name, "pool", "max_size"], most);
+        self.note_cap("max_db_connections", &line);
+        Some(most)
     }
 
     fn note_cap(&mut self, name: &str, line: &Line) {
-        let why = "it caps each pool's size; pools together are bounded for each server, by `admission.server_budget`";
+        let why = "it caps each pool, as `pool.max_size`; pools together are bounded for each server, by `admission.server_budget`";
         self.note(Verdict::Changed, name, line, why);
     }
 
@@ -225,7 +220,7 @@ impl Importer {
         }
     }
 
-    fn user(&mut self, name: &str, mut pairs: Keys, databases: &BTreeMap<String, Limits>) {
+    fn user(&mut self, name: &str, mut pairs: Keys) {
         let at = |keys: &[&'static str]| [&["users", name], keys].concat();
         if let Some((most, _)) = self.limit(&mut pairs, "max_user_client_connections") {
             self.put(&at(&["max_clients"]), most);
@@ -234,18 +229,14 @@ impl Importer {
             let why = "for one user, set `max_wait` in a class that matches the user";
             self.note(Verdict::LeftOut, "query_wait_timeout", &line, why);
         }
-        // A user's size holds in every database, so it must be within the limits of all of them.
-        let most = self.limit(&mut pairs, "max_user_connections").map(|(most, line)| {
-            self.note_cap("max_user_connections", &line);
-            most
-        });
-        let sizes = || databases.values().map(|database| database.pool_size);
-        if let Some((size, line)) = self.number(&mut pairs, "pool_size", "") {
-            let size =
-                databases.values().filter_map(|database| database.max_connections).chain(most).fold(size, usize::min);
-            self.carry(&at(&[]), "pool_size", "default_pool_size", &Line { value: size.to_string(), ..line });
-        } else if let Some(most) = most.filter(|&most| sizes().any(|size| size > most)) {
-            self.put(&at(&["pool", "size"]), sizes().fold(most, usize::min));
+        if let Some((most, line)) = self.number(&mut pairs, "max_user_connections", "") {
+            self.carry(&at(&[]), "max_user_connections", "max_user_connections", &line);
+            if most > 0 {
+                self.note_cap("max_user_connections", &line);
+            }
+        }
+        if let Some((_, line)) = self.number(&mut pairs, "pool_size", "") {
+            self.carry(&at(&[]), "pool_size", "default_pool_size", &line);
         }
         let others = "pool_size max_user_connections max_user_client_connections query_wait_timeout";
         self.carry_overrides(&at(&[]), pairs, USER_OVERRIDES, others);

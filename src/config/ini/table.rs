@@ -15,6 +15,8 @@ pub enum Unit {
     /// With our value for zero.
     Seconds(&'static str),
     PoolSize,
+    /// Zero for none.
+    Limit,
     Switch,
     Path,
     Names,
@@ -65,6 +67,7 @@ const FATES: &[(&str, Fate)] = &[
     ("idle_transaction_timeout", Carried("pool.idle_in_transaction_timeout", Seconds("off"))),
     ("logfile", Carried("log.file", Path)),
     ("max_client_conn", Carried("max_clients", Same)),
+    ("max_user_connections", Carried("pool.max_size", Limit)),
     ("min_pool_size", Carried("pool.min", Same)),
     ("pidfile", Carried("pid_file", Path)),
     ("pool_mode", Carried("pool.mode", Same)),
@@ -83,10 +86,7 @@ const FATES: &[(&str, Fate)] = &[
     ("unix_socket_group", Carried("unix_socket.group", Optional)),
     ("unix_socket_mode", Carried("unix_socket.mode", Permissions)),
     ("verbose", Carried("log.level", Verbosity)),
-    (
-        "listen_addr listen_port unix_socket_dir max_db_connections max_db_client_connections max_user_connections user",
-        Combined,
-    ),
+    ("listen_addr listen_port unix_socket_dir max_db_connections max_db_client_connections user", Combined),
     ("autodb_idle_timeout pool_idle_timeout", Unnecessary("an unused pool closes its backends by itself")),
     ("cancel_wait_timeout", Unnecessary("cancel requests do not wait for a place in a pool")),
     (
@@ -170,7 +170,8 @@ impl Unit {
         Ok(match self {
             Path | Optional if text.is_empty() => "off".into(),
             PoolSize if usize::parse(text)? == 0 => return Err("a pool cannot be unlimited: give it a size".into()),
-            Same | PoolSize => text.parse::<u64>().map_or(text.into(), Json::from),
+            Limit if usize::parse(text)? == 0 => "off".into(),
+            Same | PoolSize | Limit => text.parse::<u64>().map_or(text.into(), Json::from),
             Path | Optional => text.into(),
             Seconds(zero) => {
                 let seconds = f64::parse(text).map(Duration::from_secs_f64).or_else(|_| Duration::parse(text));
@@ -178,7 +179,7 @@ impl Unit {
                 if time.is_zero() { zero.into() } else { time.show().into() }
             }
             Switch => usize::parse(text).map(|number| number > 0).or_else(|_| bool::parse(text))?.into(),
-            Names => words(text).into(),
+            Names => words(&text.replace(char::is_whitespace, ",")).into(),
             Words(pairs) => {
                 pairs.iter().find(|pair| pair.0.eq_ignore_ascii_case(text)).map_or(text, |pair| pair.1).into()
             }
@@ -192,6 +193,7 @@ impl Unit {
     fn write(self, ours: &str) -> String {
         match (self, ours) {
             (Path | Optional, "off") => String::new(),
+            (Limit, _) => ours.parse::<usize>().unwrap_or(0).to_string(),
             (Seconds(_), _) => Duration::parse(ours).unwrap_or_default().as_secs_f64().to_string(),
             (Switch | Verbosity, _) => u8::from(matches!(ours, "true" | "debug")).to_string(),
             (TlsVersions, "1.2") => "secure".into(),

@@ -121,7 +121,8 @@ fn limits_on_connections_cap_pools_and_servers() {
     let config = load(general, entries).unwrap();
     let limits = |name: &str| {
         let database = &config.databases[name];
-        (database.pool.size.get(), database.pool.min, database.admission.server_budget.0.map(usize::from))
+        let pool = config.pool_of(database, "anyone");
+        (pool.size.get(), pool.min, database.admission.server_budget.0.map(usize::from))
     };
     assert_eq!(["a", "b", "c"].map(limits), [(8, 5, Some(11)), (3, 3, Some(11)), (20, 5, None)]);
     let pool = |user| config.pool_of(&config.databases["b"], user);
@@ -130,6 +131,20 @@ fn limits_on_connections_cap_pools_and_servers() {
         [config.databases["c"].max_clients, config.users["u"].max_clients].map(|most| most.unwrap().get()),
         [50, 9]
     );
+}
+
+#[test]
+fn a_limit_caps_only_the_pools_that_it_covers() {
+    let entries = "big = host=h pool_size=30\nsmall = host=h pool_size=2\ncapped = host=h max_db_connections=3\n\
+        [users]\nraised = max_user_connections=10\nfree = max_user_connections=0 pool_size=25";
+    let config = load("max_user_connections = 4", entries).unwrap();
+    let sizes = |user| ["big", "small", "capped"].map(|name| config.pool_of(&config.databases[name], user).size.get());
+    assert_eq!(["anyone", "raised", "free"].map(sizes), [[4, 2, 3], [10, 2, 3], [25, 25, 3]]);
+}
+
+#[test]
+fn spaces_separate_console_users_as_commas_do() {
+    assert_eq!(load("admin_users = a b,c", "a = host=h").unwrap().admin.users, ["a", "b", "c"]);
 }
 
 #[test]

@@ -131,6 +131,22 @@ fn a_refused_setting_stops_the_file_and_its_import_from_being_used() {
 }
 
 #[test]
+fn an_offline_check_fails_on_what_would_stop_a_start() {
+    let folder = tempfile::tempdir().unwrap();
+    let ini = folder.path().join("pgbouncer.ini").display().to_string();
+    let check = |setting: &str| {
+        fs::write(&ini, format!("[databases]\na = host=127.0.0.1\n[pgbouncer]\n{setting}\n")).unwrap();
+        let output = pgsluice(&["check", "--offline", &ini]);
+        (!output.status.success()).then(|| text(&output.stderr).to_string())
+    };
+    let log = |name: &str| format!("logfile = {}", folder.path().join(name).display());
+    assert_eq!(check(&log("log")), None);
+    assert!(!folder.path().join("log").exists());
+    assert!(check(&log("missing/log")).unwrap().contains("cannot write the log file"));
+    assert!(check("unix_socket_group = nobody-has-this").unwrap().contains("no such group"));
+}
+
+#[test]
 fn quiet_and_verbose_steer_the_log() {
     let folder = tempfile::tempdir_in("/tmp").unwrap();
     let [ini, log, stderr] = ["pgbouncer.ini", "log", "stderr"].map(|name| folder.path().join(name));
